@@ -1,0 +1,1 @@
+"""The plumbing that joins a core to a Bus or a socket."""

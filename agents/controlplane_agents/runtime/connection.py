@@ -1,0 +1,73 @@
+"""Keeps a component on the bus through outages."""
+
+import asyncio
+import random
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+import structlog
+
+from controlplane_schemas.bus import AccessRefused, Bus, BusError, Connect, NotDeclared
+
+FIRST_CONNECT_SECONDS = 30.0
+_SHORTEST_PAUSE = 0.05
+_LONGEST_PAUSE = 1.0
+
+
+class Fatal(Exception):
+    """The component cannot go on. The message gives the cause and the remedy."""
+
+
+async def first_of(*work: Coroutine[Any, Any, Any]) -> Any:
+    """The outcome of whichever finishes first, once the others have been cancelled."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    return next(task for task in tasks if task in done).result()
+
+
+async def until_lost(bus: Bus) -> None:
+    raise await bus.wait_closed()
+
+
+async def stay_connected(
+    component: str, connect: Connect, serve: Callable[[Bus], Awaitable[None]], stopping: asyncio.Event
+) -> None:
+    """Run `serve` on one connection after another, until it returns or `stopping` is set.
+
+    A broker that has never answered is more likely misnamed than restarting, so that is only tried for a while.
+    """
+    log = structlog.get_logger(component=component)
+    give_up: float | None = time.monotonic() + FIRST_CONNECT_SECONDS
+    pause, last_cause = _SHORTEST_PAUSE, ""
+    while not stopping.is_set():
+        began = time.monotonic()
+        try:
+            bus = await first_of(_connected(connect), stopping.wait())
+            if bus is True:
+                return
+            try:
+                give_up = None
+                await serve(bus)
+                return
+            finally:
+                await bus.close()
+        except BusError as error:
+            if give_up is not None and (isinstance(error, AccessRefused) or time.monotonic() > give_up):
+                raise Fatal(str(error)) from None
+            if time.monotonic() - began > 5 * _LONGEST_PAUSE:
+                pause, last_cause = _SHORTEST_PAUSE, ""
+            if str(error) != last_cause:
+                last_cause = str(error)
+                (log.info if isinstance(error, NotDeclared) else log.warning)("retrying", cause=last_cause)
+        await first_of(asyncio.sleep(random.uniform(pause / 2, pause)), stopping.wait())
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+async def _connected(connect: Connect) -> Bus:
+    return await connect()

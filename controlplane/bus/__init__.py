@@ -1,0 +1,1 @@
+"""The Bus on RabbitMQ and in process, and the synchronous client's connection."""

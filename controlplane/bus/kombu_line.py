@@ -1,0 +1,127 @@
+"""The synchronous client's own connection to RabbitMQ, through kombu."""
+
+import contextlib
+import os
+import ssl
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import amqp
+import kombu
+
+from controlplane.bus.address import BrokerAddress
+from controlplane.bus.bounce import bounces, by_key
+from controlplane.bus.line import LineDown, readable
+from controlplane.errors import Refused
+from controlplane_schemas import routes, wire
+from controlplane_schemas.validation import validated
+from controlplane_schemas.wire import Event, InvalidEvent
+
+_CONNECT_SECONDS = 10
+_REST_OF_MESSAGE_SECONDS = 0.05
+_NOT_ALLOWED = 530
+
+
+class KombuLine:
+    """It has no heartbeat, so that an idle Client keeps its connection. Silence is noticed by the session instead."""
+
+    def __init__(self, address: BrokerAddress) -> None:
+        self._address = address
+        self._token = os.urandom(8).hex()
+        self._replies: list[dict[str, Any]] = []
+        self._producer: Any = None
+        tls: dict[str, Any] | bool = False
+        if address.tls:
+            address.tls_context()
+            # Without server_hostname, kombu accepts a trusted certificate for any host.
+            tls = {"server_hostname": address.host, "cert_reqs": ssl.CERT_REQUIRED, "ca_certs": address.ca_file}
+        self._connection = kombu.Connection(
+            hostname=f"[{address.host}]" if ":" in address.host else address.host,
+            port=address.port,
+            userid=address.account,
+            password=address.password,
+            virtual_host=address.vhost,
+            transport="pyamqp",
+            ssl=tls,
+            connect_timeout=_CONNECT_SECONDS,
+        )
+        with self._translated():
+            self._amqp = self._connection.transport.establish_connection()
+
+    @contextlib.contextmanager
+    def _translated(self) -> Iterator[None]:
+        address = self._address
+        try:
+            yield
+        except amqp.AccessRefused as error:
+            login = "Login was refused" in str(error)
+            raise Refused(
+                "access_refused", address.refused_login() if login else f"the broker refused: {error}"
+            ) from None
+        except (OSError, amqp.AMQPError) as error:
+            if getattr(error, "reply_code", None) == _NOT_ALLOWED:
+                raise Refused("access_refused", address.refused_vhost()) from None
+            raise LineDown(address.unreachable(getattr(error, "strerror", None) or error)) from None
+
+    def _subscribe(self) -> bool:
+        account = self._address.account
+        channel = self._amqp.channel()
+        queue = kombu.Queue(routes.reply_queue(account, self._token), exclusive=True, durable=False, channel=channel)
+        try:
+            queue.queue_declare()
+            queue.bind_to(routes.REPLIES, routes.reply_key(account, self._token))
+        except amqp.NotFound:
+            channel.close()
+            return False  # No manager has declared the exchanges yet.
+        channel.basic_consume(queue.name, no_ack=True, callback=self._on_message)
+        self._producer = kombu.Producer(channel, auto_declare=False, on_return=self._on_return)
+        return True
+
+    def _on_message(self, message: Any) -> None:
+        try:
+            self._replies += [validated(each, routes.REPLIES) for each in wire.decode(bytes(message.body))["events"]]
+        except InvalidEvent as fault:
+            self._replies.append(dict(wire.error_reply(None, fault.code, str(fault))))
+
+    def _on_return(self, error: Exception, exchange: str, key: str, message: Any) -> None:
+        self._replies += bounces(wire.decode(bytes(message.body))["events"])
+
+    def fileno(self) -> int:
+        return int(self._amqp.sock.fileno())
+
+    def send(self, requests: Sequence[Event]) -> None:
+        with self._translated():
+            if self._producer is None and not self._subscribe():
+                self._replies += bounces(list(requests))
+                return
+            for key, group in by_key(list(requests)).items():
+                for body in wire.encode(group):
+                    self._producer.publish(
+                        body,
+                        exchange=routes.COMMANDS,
+                        routing_key=key,
+                        mandatory=True,
+                        delivery_mode="transient",
+                        content_type="application/octet-stream",
+                        user_id=self._address.account,
+                        reply_to=self._token,
+                        timeout=_CONNECT_SECONDS,
+                    )
+
+    def _has_input(self) -> bool:
+        sock = self._amqp.sock
+        return (isinstance(sock, ssl.SSLSocket) and sock.pending() > 0) or bool(readable([sock.fileno()], 0))
+
+    def receive(self) -> list[dict[str, Any]]:
+        with self._translated(), contextlib.suppress(TimeoutError):
+            # With a zero timeout, py-amqp would spin on a frame that is only partly there.
+            while self._has_input():
+                self._amqp.drain_events(timeout=_REST_OF_MESSAGE_SECONDS)
+        replies, self._replies = self._replies, []
+        return replies
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError, amqp.AMQPError, AttributeError):
+            self._amqp.sock.settimeout(1)
+            self._amqp.close()
+        self._amqp.collect()

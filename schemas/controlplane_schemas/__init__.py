@@ -1,0 +1,1 @@
+"""The contract between components: events, their routes, their encoding and their validation."""

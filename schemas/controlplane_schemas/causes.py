@@ -1,0 +1,30 @@
+"""The reasons for which work ends, with their exit codes."""
+
+import signal
+
+from controlplane_schemas.events.fields import Cause, FinalState
+
+TIME_LIMIT = 124
+CLUSTER_FAULT = 125
+CANNOT_EXECUTE = 126
+NOT_FOUND = 127
+_LONGEST_MESSAGE = 8000
+
+
+def cause(state: FinalState, reason: str, exit_code: int, message: str) -> Cause:
+    return {"state": state, "reason": reason, "exit_code": exit_code, "message": message[:_LONGEST_MESSAGE]}
+
+
+def rank_failure(reason: str, exit_code: int, rank: int, node: str, what: str) -> Cause:
+    return {**cause("failed", reason, exit_code, f"rank {rank} on {node} {what}"), "rank": rank, "node": node}
+
+
+def node_fault(state: FinalState, reason: str, node: str, message: str) -> Cause:
+    return {**cause(state, reason, CLUSTER_FAULT, message), "node": node}
+
+
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in signal.Signals.__members__.values() else f"signal {number}"
+
+
+COMPLETED = cause("completed", "completed", 0, "")

@@ -1,0 +1,148 @@
+"""Commands and queries about jobs, and their replies."""
+
+from typing import Annotated, Literal, NotRequired, TypedDict
+
+from controlplane_schemas import limits
+from controlplane_schemas.events.fields import (
+    Between,
+    Command,
+    CpuCount,
+    JobState,
+    Length,
+    Name,
+    Natural,
+    NodeName,
+    Path,
+    Reply,
+    Request,
+    Seconds,
+    SignalNumber,
+    TaskCount,
+)
+
+
+class Program(TypedDict):
+    argv: Annotated[list[str], Length(1, limits.MAX_COMMAND_BYTES)]
+    tasks: TaskCount
+
+
+Programs = Annotated[list[Program], Length(1, 1024)]
+
+
+class JobSpec(TypedDict):
+    programs: Programs
+    cwd: Path
+    env: NotRequired[dict[str, str]]
+    umask: NotRequired[Annotated[int, Between(0, 0o777)]]
+    name: NotRequired[Name]
+    cpus_per_task: NotRequired[CpuCount]
+    nodes: NotRequired[Annotated[int, Between(1, limits.MAX_NODES)]]
+    tasks_per_node: NotRequired[TaskCount]
+    nodelist: NotRequired[Annotated[list[NodeName], Length(1, limits.MAX_NODES)]]
+    exclusive: NotRequired[bool]
+    overcommit: NotRequired[bool]
+    distribution: NotRequired[Literal["block", "cyclic"]]
+    time_limit: NotRequired[Seconds]
+    array: NotRequired[Annotated[str, Length(1, limits.MIB)]]
+    output: NotRequired[Path]
+    error: NotRequired[Path]
+    keep_going: NotRequired[bool]
+    attached: NotRequired[bool]
+    """A client reads the output as it comes, and the job is slowed to its pace."""
+    stdin: NotRequired[bool]
+    """Rank 0 reads what `input.write` sends, instead of /dev/null."""
+
+
+class Target(TypedDict):
+    job: Natural
+    index: NotRequired[Natural | None]
+    """One element of an array."""
+
+
+class Submit(Command):
+    type: Literal["job.submit"]
+    spec: JobSpec
+
+
+class Cancel(Command, Target):
+    type: Literal["job.cancel"]
+    signal: NotRequired[SignalNumber]
+    """What the tasks get first; SIGTERM by default. SIGKILL follows after a grace period."""
+
+
+class Signal(Command, Target):
+    type: Literal["job.signal"]
+    signal: SignalNumber
+
+
+class Accepted(Reply):
+    """The command is durable."""
+
+    type: Literal["reply.accepted"]
+    job: NotRequired[Natural]
+
+
+class Wait(Request, Target):
+    """Answered when the job has ended, or else after `HOLD_SECONDS`."""
+
+    type: Literal["job.wait"]
+
+
+class Show(Request, Target):
+    type: Literal["job.show"]
+
+
+class ListJobs(Request):
+    type: Literal["job.list"]
+    after: NotRequired[Natural]
+    ended: NotRequired[bool]
+    """Include jobs that have ended."""
+    own: NotRequired[bool]
+
+
+class JobView(TypedDict):
+    id: int
+    index: int | None
+    name: str
+    owner: str
+    state: JobState
+    exit_code: int | None
+    reason: str
+    message: str
+    nodes: list[str]
+    attempt: int
+    ntasks: int
+    memory_limit_mib: int | None
+    submitted: float
+    started: float | None
+    ended: float | None
+    elements: dict[str, int] | None
+    """For an array, how many elements are in each state."""
+
+
+class TaskGroup(TypedDict):
+    """The tasks of one step on one node."""
+
+    step: int
+    node: str
+    ranks: list[int]
+    exit_codes: list[int | None]
+
+
+class JobStatus(Reply):
+    type: Literal["reply.job"]
+    job: JobView
+
+
+class JobDetail(Reply):
+    type: Literal["reply.detail"]
+    job: JobView
+    spec: JobSpec | None
+    """Without the environment, and only for the owner and admins."""
+    tasks: list[TaskGroup]
+
+
+class JobPage(Reply):
+    type: Literal["reply.jobs"]
+    jobs: list[JobView]
+    more: bool

@@ -1,0 +1,46 @@
+"""What an agent and its keepers say to each other over their Unix socket."""
+
+from typing import Literal, NotRequired, TypedDict
+
+from controlplane_schemas.events.fields import Natural, Sentence, Token
+from controlplane_schemas.events.nodes import Directive, PartReport, Work
+
+
+class KeeperHello(TypedDict):
+    type: Literal["keeper.hello"]
+    held: list[int]
+    reports: list[PartReport]
+    crashed: bool
+    """An earlier keeper died with what it held, and no agent has accounted for that yet."""
+
+
+class KeeperReport(TypedDict):
+    type: Literal["keeper.report"]
+    reports: list[PartReport]
+
+
+class KeeperLog(TypedDict):
+    type: Literal["keeper.log"]
+    message: Sentence
+
+
+class KeeperOrders(TypedDict):
+    type: Literal["keeper.orders"]
+    cluster: Token
+    work: NotRequired[Work]
+    directives: NotRequired[list[Directive]]
+    forget: NotRequired[list[int]]
+
+
+class Bury(TypedDict):
+    """Accounts for a crash: hold these reports in place of what the dead keeper held."""
+
+    type: Literal["keeper.bury"]
+    reports: list[PartReport]
+
+
+class Ping(TypedDict):
+    """Comes back once all that was sent before it has been dealt with."""
+
+    type: Literal["keeper.ping"]
+    number: Natural

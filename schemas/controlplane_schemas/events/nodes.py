@@ -1,0 +1,145 @@
+"""What the manager and the agents say to each other.
+
+A session starts with the agent's whole inventory and the manager's whole set of orders for it. Both sides then
+number their changes, and a gap on either side starts a new session.
+"""
+
+from typing import Annotated, Literal, NotRequired, TypedDict
+
+from controlplane_schemas import limits
+from controlplane_schemas.events.fields import (
+    Cause,
+    CpuCount,
+    Length,
+    Name,
+    Natural,
+    NodeName,
+    Seconds,
+    Sentence,
+    SignalNumber,
+    Token,
+)
+from controlplane_schemas.events.jobs import JobSpec
+from controlplane_schemas.trust import Trust
+
+
+class Directive(TypedDict):
+    """All that is wanted of a launch beyond running it. Safe to repeat."""
+
+    launch: Natural
+    recall: NotRequired[bool]
+    """Give it back unless it has started."""
+    stop: NotRequired[SignalNumber]
+    grace: NotRequired[Seconds]
+    signal_count: NotRequired[Natural]
+    signals: NotRequired[list[int]]
+    """The latest of the `signal_count` signals sent so far."""
+
+
+class Launch(TypedDict):
+    """One step of one allocation. A node runs the part of it that `nodes` and `counts` give it."""
+
+    id: Natural
+    allocation: Natural
+    slot: Natural
+    """Allocations that share a slot run one after another."""
+    index: NotRequired[Natural]
+    step: NotRequired[Natural]
+    attempt: NotRequired[Natural]
+    nodes: list[str]
+    counts: list[int]
+    directive: NotRequired[Directive]
+
+
+class Work(TypedDict):
+    job: Natural
+    owner: Name
+    spec: JobSpec
+    launches: list[Launch]
+
+
+class Leaver(TypedDict):
+    rank: Natural
+    fences: Natural
+    """How many fences it entered before it ended."""
+
+
+class PartReport(TypedDict):
+    """Everything that a node knows about its part of a launch. Safe to repeat."""
+
+    launch: Natural
+    state: Literal["running", "ended", "returned"]
+    cause: NotRequired[Cause]
+    """What ends the whole job."""
+    failure: NotRequired[Cause]
+    """The first rank to fail in a job that keeps going."""
+    left: NotRequired[Leaver]
+    waiting: NotRequired[Natural]
+    """The number of the latest fence in which ranks have had to wait."""
+    exit_codes: NotRequired[Annotated[list[int | None], Length(0, limits.MAX_TASKS)]]
+    elapsed: NotRequired[Seconds]
+    output: NotRequired[Natural]
+    """Where the allocation's spool on this node ends."""
+
+
+class Hello(TypedDict):
+    type: Literal["node.hello"]
+    node: NodeName
+    session: Token
+    process: Token
+    """Changes with each start of the agent."""
+    incarnation: Token
+    """Changes whenever the node may have forgotten a launch that it was given."""
+    cluster: Token | None
+    """The cluster that the held launches belong to."""
+    cpus: CpuCount
+    held: list[int]
+    reports: list[PartReport]
+
+
+class Report(TypedDict):
+    """Changes since the last report. With none, it is the heartbeat."""
+
+    type: Literal["node.report"]
+    node: NodeName
+    session: Token
+    seq: Natural
+    applied: Natural
+    """The number of the last orders taken."""
+    reports: NotRequired[list[PartReport]]
+    invalid: NotRequired[Natural]
+    leaving: NotRequired[bool]
+
+
+class FromManager(TypedDict):
+    cluster: Token
+    epoch: Natural
+
+
+class Welcome(FromManager):
+    type: Literal["node.welcome"]
+    session: Token
+    trust: Trust
+
+
+class Rejected(FromManager):
+    type: Literal["node.rejected"]
+    session: Token
+    message: Sentence
+
+
+class Resync(FromManager):
+    """Start a new session. Without `session` it is a new leader's call to every node."""
+
+    type: Literal["node.resync"]
+    session: NotRequired[Token]
+
+
+class Orders(FromManager):
+    type: Literal["node.orders"]
+    session: Token
+    seq: Natural
+    work: NotRequired[Work]
+    directives: NotRequired[list[Directive]]
+    forget: NotRequired[list[int]]
+    """Launches whose end the manager has recorded."""

@@ -1,0 +1,19 @@
+"""Stated limits. Input past one of them is refused with its number."""
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+MAX_MESSAGE_BYTES = 15 * MIB  # RabbitMQ 4 closes the channel above 16 MiB.
+MAX_COMMAND_BYTES = 3 * MIB  # Escaping can triple it on its way to a node.
+MAX_FENCE_BYTES = 12 * MIB
+MAX_CHUNK_BYTES = 1 * MIB
+BATCH_BYTES = 1 * MIB
+
+MAX_TASKS = 1_000_000
+MAX_TASKS_PER_NODE = 4096
+MAX_NODES = 100_000
+MAX_CPUS = 1_000_000
+MAX_ARRAY_SIZE = 10_000_000
+MAX_NAME_LENGTH = 256
+MAX_SECONDS = 10 * 366 * 86400
+MAX_INTEGER = 2**53  # Exact in every JSON reader and in SQLite.

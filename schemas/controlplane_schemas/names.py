@@ -1,0 +1,24 @@
+"""How nodes, accounts and jobs are named."""
+
+NODE_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
+NODE_NAME_RULE = "must be 1 to 64 letters, digits, '.', '_' or '-', and start with a letter or digit"
+
+_NODE_ACCOUNT_PREFIX = "node."
+_PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-")
+
+
+def escape(name: str) -> str:
+    """Make `name` one literal word of a routing key or a path: no dot, wildcard or slash survives."""
+    return "".join(chr(byte) if byte in _PLAIN else f"%{byte:02X}" for byte in name.encode(errors="surrogatepass"))
+
+
+def node_account(node: str) -> str:
+    return _NODE_ACCOUNT_PREFIX + node
+
+
+def is_node_account(account: str) -> bool:
+    return account.startswith(_NODE_ACCOUNT_PREFIX)
+
+
+def job_label(job: int, index: int | None) -> str:
+    return str(job) if index is None else f"{job}_{index}"

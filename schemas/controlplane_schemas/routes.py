@@ -1,0 +1,85 @@
+"""The route table: for each event, its exchange, its routing key and who may send it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from controlplane_schemas.names import escape
+
+COMMANDS = "cplane.commands"
+ORDERS = "cplane.orders"
+REPORTS = "cplane.reports"
+TRAFFIC = "cplane.traffic"
+EVENTS = "cplane.events"
+REPLIES = "cplane.replies"
+DEAD = "cplane.dead"
+JOURNAL = "cplane.journal"
+EXCHANGES = (COMMANDS, ORDERS, REPORTS, TRAFFIC, EVENTS, REPLIES, DEAD, JOURNAL)
+
+KEEPER_LINK = "keeper socket"
+"""Stands for the exchange of events that never leave their node."""
+
+MANAGER_KEY = "manager"
+ALL_NODES_KEY = "all"
+
+MANAGER_QUEUE = "cplane.manager"
+"""Exclusive: whoever holds it is the leader."""
+
+Role = Literal["user", "node", "manager"]
+
+
+class Route(NamedTuple):
+    exchange: str
+    senders: tuple[Role, ...]
+    key: Callable[[Mapping[str, Any]], str] | None
+    """None where the sender names the receiver: a node's key, or a reply key."""
+
+
+def node_key(node: str) -> str:
+    return f"node.{escape(node)}"
+
+
+def node_queue(node: str) -> str:
+    return f"cplane.{node_key(node)}"
+
+
+def reply_key(account: str, reply_to: str) -> str:
+    """Replies go under the validated account's name, so nobody can aim one at someone else."""
+    return f"{escape(account)}.{reply_to}"
+
+
+def reply_queue(account: str, token: str) -> str:
+    return f"cplane.reply.{reply_key(account, token)}"
+
+
+def _by_node(event: Mapping[str, Any]) -> str:
+    return node_key(event["node"])
+
+
+_GROUPS = {
+    Route(COMMANDS, ("user",), lambda _: MANAGER_KEY): """
+        job.submit job.cancel job.signal job.wait job.show job.list output.locate
+        node.list node.remove cluster.status events.read""",
+    Route(COMMANDS, ("user",), _by_node): "output.read input.write",
+    Route(REPLIES, ("manager",), None): """
+        reply.accepted reply.job reply.detail reply.jobs reply.located reply.nodes reply.status reply.events""",
+    Route(REPLIES, ("node",), None): "reply.output reply.written",
+    Route(REPLIES, ("manager", "node"), None): "reply.error",
+    Route(ORDERS, ("manager",), None): "node.welcome node.rejected node.resync node.orders",
+    Route(REPORTS, ("node",), _by_node): "node.hello node.report",
+    Route(TRAFFIC, ("node",), None): "fence.part fence.done",
+    Route(EVENTS, ("manager",), lambda event: f"job.{event['job']}"): """
+        job.submitted job.started job.requeued job.ended job.element_failed""",
+    Route(EVENTS, ("manager",), _by_node): "node.boot node.up node.unreachable node.shutdown node.removed",
+    Route(EVENTS, ("manager",), lambda _: MANAGER_KEY): "manager.boot manager.shutdown",
+    Route(JOURNAL, ("manager",), lambda _: MANAGER_KEY): "journal.marker journal.entry",
+    Route(KEEPER_LINK, ("node",), None): "keeper.hello keeper.report keeper.log keeper.orders keeper.bury keeper.ping",
+}
+
+ROUTES: dict[str, Route] = {kind: route for route, kinds in _GROUPS.items() for kind in kinds.split()}
+
+
+def key_of(event: Mapping[str, Any]) -> str:
+    derive = ROUTES[event["type"]].key
+    if derive is None:
+        raise ValueError(f"{event['type']} needs a named receiver")
+    return derive(event)

@@ -1,0 +1,134 @@
+"""marshmallow schemas for every event, derived from the TypedDicts in `events`."""
+
+import importlib
+import re
+import types
+import typing
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Annotated, Any, Literal, NotRequired, Union, get_args, get_origin
+
+from marshmallow import EXCLUDE, Schema, ValidationError, fields, validate
+
+from controlplane_schemas.events.fields import Between, Length, Matches
+from controlplane_schemas.routes import ROUTES
+from controlplane_schemas.wire import Event, InvalidEvent
+
+_SUBJECTS = ("jobs", "output", "system", "nodes", "bootstrap", "keeper")
+_SCALARS = (str, int, types.NoneType)
+_FAULTS_SHOWN = 3
+
+
+class _Bytes(fields.Field[bytes]):
+    def _deserialize(self, value: Any, attr: str | None, data: Mapping[str, Any] | None, **kwargs: Any) -> bytes:
+        if not isinstance(value, bytes):
+            raise ValidationError("Not raw bytes.")
+        return value
+
+
+class _Scalars(fields.Field[Any]):
+    """A list or dict of plain values, checked in one pass: marshmallow's own take 2 µs for each item."""
+
+    def __init__(self, container: type, kinds: tuple[type, ...], **options: Any) -> None:
+        super().__init__(**options)
+        self._container = container
+        self._kinds = set(kinds)
+
+    def _deserialize(self, value: Any, attr: str | None, data: Mapping[str, Any] | None, **kwargs: Any) -> Any:
+        if type(value) is self._container:
+            items: Any = value.values() if isinstance(value, dict) else value
+            if self._kinds.issuperset(map(type, items)):
+                return value
+        kinds = " or ".join(sorted(kind.__name__ for kind in self._kinds))
+        raise ValidationError(f"Not a {self._container.__name__} of {kinds}.")
+
+
+def _validator(constraint: Between | Length | Matches) -> Callable[[Any], Any]:
+    if isinstance(constraint, Between):
+        return validate.Range(*constraint, error="must be between {min} and {max}")
+    if isinstance(constraint, Length):
+        return validate.Length(*constraint)
+    return validate.Regexp(re.compile(rf"(?:{constraint.pattern})\Z"), error=constraint.rule)
+
+
+def _alternatives(hint: Any) -> tuple[Any, ...]:
+    return get_args(hint) if get_origin(hint) in (Union, types.UnionType) else (hint,)
+
+
+def _field(hint: Any, **options: Any) -> fields.Field[Any]:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is NotRequired:
+        return _field(arguments[0], **{**options, "required": False})
+    if origin is Annotated:
+        return _field(arguments[0], **options, validate=[_validator(each) for each in arguments[1:]])
+    if origin in (Union, types.UnionType):
+        (inner,) = (each for each in arguments if each is not types.NoneType)
+        return _field(inner, **options, allow_none=True)
+    if origin is Literal:
+        return fields.String(**options, validate=validate.OneOf(arguments))
+    if origin in (list, dict):
+        kinds = _alternatives(arguments[-1])
+        if all(kind in _SCALARS for kind in kinds):
+            return _Scalars(origin, kinds, **options)
+        if origin is list:
+            return fields.List(_field(arguments[0]), **options)
+    if typing.is_typeddict(hint):
+        return fields.Nested(schema_for(hint), **options)
+    if hint is int:
+        return fields.Integer(strict=True, **options)
+    plain: dict[type, type[fields.Field[Any]]] = {
+        str: fields.String,
+        float: fields.Float,
+        bool: fields.Boolean,
+        bytes: _Bytes,
+    }
+    return plain[hint](**options)
+
+
+@cache
+def schema_for(declaration: Any) -> Schema:
+    declared = {
+        name: _field(hint, required=name in declaration.__required_keys__)
+        for name, hint in declaration.__annotations__.items()
+    }
+    return Schema.from_dict(declared, name=declaration.__name__)(unknown=EXCLUDE)
+
+
+@cache
+def declarations() -> dict[str, Any]:
+    """Each event type, with the TypedDict that declares it."""
+    modules = (importlib.import_module(f"controlplane_schemas.events.{subject}") for subject in _SUBJECTS)
+    return {
+        kind: declaration
+        for module in modules
+        for declaration in vars(module).values()
+        if typing.is_typeddict(declaration)
+        for kind in get_args(declaration.__annotations__.get("type"))
+    }
+
+
+def validated(event: Event, *exchanges: str) -> dict[str, Any]:
+    """`event` without its unknown fields, if it is valid and belongs on one of `exchanges`."""
+    kind = event.get("type")
+    if not isinstance(kind, str) or kind not in ROUTES:
+        raise InvalidEvent("unknown_event", f"unknown event type {kind!r:.80}; its sender may be a newer release")
+    if ROUTES[kind].exchange not in exchanges:
+        raise InvalidEvent("misrouted", f"{kind} belongs on {ROUTES[kind].exchange}")
+    try:
+        loaded: dict[str, Any] = schema_for(declarations()[kind]).load(event)
+    except ValidationError as error:
+        raise InvalidEvent("invalid", f"invalid {kind}: {'; '.join(_faults(error.messages, ''))}") from None
+    return loaded
+
+
+def _faults(messages: Any, path: str) -> list[str]:
+    if not isinstance(messages, dict):
+        return [f"{path.lstrip('.')}: {' '.join(messages).rstrip('.')}"]
+    first = list(messages.items())[:_FAULTS_SHOWN]
+    return [fault for name, inner in first for fault in _faults(inner, f"{path}.{name}")][:_FAULTS_SHOWN]
+
+
+def request_id(event: Event) -> str | None:
+    """The id of a request that may be invalid in other ways."""
+    found = event.get("id")
+    return found if isinstance(found, str) and re.fullmatch(r"[A-Za-z0-9_-]{1,64}", found) else None
