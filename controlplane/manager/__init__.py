@@ -1,0 +1,1 @@
+"""The process manager. `core` decides, `service` carries its decisions out."""

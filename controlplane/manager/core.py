@@ -1,0 +1,83 @@
+"""The manager's core: it takes events and the time, and returns rows to record and events to send."""
+
+from collections.abc import Callable
+from typing import Any
+
+from controlplane.manager import commands, dispatch, nodes
+from controlplane.manager.ledger import Effects, Refusal
+from controlplane.manager.state import Policy, State
+from controlplane.store.history import History
+from controlplane.store.rows import CommandRow
+from controlplane_schemas import routes
+from controlplane_schemas.names import escape, node_account
+from controlplane_schemas.trust import speaks_for_node
+from controlplane_schemas.wire import Event, error_reply
+
+COMMANDS: dict[str, Callable[[State, str, Any], int | None]] = {
+    "job.submit": commands.submit,
+    "job.cancel": commands.cancel,
+    "job.signal": commands.send_signal,
+    "node.remove": nodes.remove_node,
+}
+_REMEMBER_COMMANDS_SECONDS = 86400
+_FORGET_AT_ONCE = 2000
+
+
+class ManagerCore:
+    """Between two calls of `settle`, the caller must commit the changes that the first returned."""
+
+    def __init__(self, history: History, policy: Policy, cluster: str, epoch: int) -> None:
+        self.state = State(history, policy, cluster, epoch)
+        self.epoch = epoch
+
+    def set_time(self, now: float) -> None:
+        self.state.ledger.now = now
+
+    def boot(self, host: str) -> None:
+        self.state.ledger.announce("manager.boot", host=host, epoch=self.epoch)
+        self.state.orders.tell(routes.ALL_NODES_KEY, "node.resync")
+
+    def shut_down(self, host: str) -> None:
+        self.state.ledger.announce("manager.shutdown", host=host, epoch=self.epoch)
+
+    def command(self, user: str, event: Any) -> Event:
+        """Apply a command once, however often it is repeated. The reply must wait for the commit."""
+        state, now = self.state, self.state.ledger.now
+        name = f"{escape(user)}.{event['id']}"
+        earlier: CommandRow | None = state.ledger.pending("commands", (name,)) or state.history.command(name)
+        if earlier:
+            return earlier["reply"]
+        if now > event.get("expires", now):
+            return {**error_reply(event["id"], "expired", "the command expired before it was applied"), "time": now}
+        try:
+            job = COMMANDS[event["type"]](state, user, event)
+            reply = {"type": "reply.accepted", "to": event["id"], **({} if job is None else {"job": job})}
+        except Refusal as refusal:
+            # Recorded too, or a copy still in flight could be applied after the user was told no.
+            reply = dict(error_reply(event["id"], refusal.code, str(refusal)))
+        state.ledger.put("commands", (name,), CommandRow(time=now, reply=reply))
+        return reply
+
+    def report(self, account: str, event: Any) -> bool:
+        """Take a node's hello or report. False if `account` may not speak for that node."""
+        allowed = speaks_for_node(self.state.policy.trust, account, event["node"])
+        if event["type"] == "node.report":
+            if allowed:
+                nodes.take_report(self.state, event)
+        elif allowed:
+            nodes.take_hello(self.state, event)
+        else:
+            remedy = f"connect as {node_account(event['node'])!r}, or with the manager's own account"
+            nodes.reject(self.state, event, f"the account {account!r} may not speak for this node; {remedy}")
+        return allowed
+
+    def tick(self, seconds: float) -> None:
+        state = self.state
+        nodes.pass_time(state, seconds)
+        dispatch.recall_stalled(state)
+        for name in state.history.commands_before(state.ledger.now - _REMEMBER_COMMANDS_SECONDS, _FORGET_AT_ONCE):
+            state.ledger.put("commands", (name,), None)
+
+    def settle(self) -> Effects:
+        dispatch.dispatch(self.state)
+        return self.state.ledger.close(first=self.state.orders.close())

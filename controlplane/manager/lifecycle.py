@@ -1,0 +1,224 @@
+"""An allocation's life: assigned, started, told to stop, ended or given back."""
+
+import bisect
+import signal
+
+from controlplane.manager.model import Allocation, Job, Node, Slot, Step
+from controlplane.manager.orders import directive_for
+from controlplane.manager.state import State
+from controlplane.store.rows import AllocationRow, PartRow, StepRow
+from controlplane_schemas import causes
+from controlplane_schemas.events.fields import Cause
+from controlplane_schemas.events.nodes import Directive, PartReport
+from controlplane_schemas.names import job_label
+from controlplane_schemas.timing import FAILURE_GRACE_SECONDS, GRACE_SECONDS
+
+_DEEPEST_QUEUE = 32
+_QUEUED_SECONDS = 0.05
+"""A slot is given about this much work in advance."""
+
+
+def assign(state: State, job: Job, slot: Slot) -> None:
+    """Give the job's next element to `slot`: to start at once if the slot is empty, else to follow."""
+    number = state.ledger.next_id("launch")
+    row: AllocationRow = {
+        "id": number,
+        "job": job.id,
+        "index": job.take_index(),
+        "attempt": 1,
+        "slot": slot.id,
+        "shares": list(slot.placement),
+        "started": None,
+        "ended": None,
+    }
+    allocation = state.add_allocation(row, job, slot)
+    nodes = [share.node for share in slot.placement]
+    launch_step(state, allocation, number, {"number": 0, "nodes": nodes, "counts": [s.tasks for s in slot.placement]})
+    state.save(allocation)
+    if len(slot.chain) == 1:
+        _start(state, allocation, state.ledger.now)
+
+
+def launch_step(state: State, allocation: Allocation, launch: int, row: StepRow) -> Step:
+    step = state.add_step(launch, row, allocation, {node: position for position, node in enumerate(row["nodes"])})
+    state.ledger.put("steps", (allocation.id, launch), row)
+    for node in state.nodes_of(step):
+        state.orders.launch(node, step)
+    return step
+
+
+def _start(state: State, allocation: Allocation, when: float) -> None:
+    job = allocation.job
+    allocation.row["started"] = when
+    state.save(allocation)
+    job.count("running", 1)
+    known = job.row["nodes"]
+    if job.row["is_array"]:
+        known += [share.node for share in allocation.slot.placement if share.node not in known]
+    else:
+        known[:] = [share.node for share in allocation.slot.placement]
+    if job.row["state"] == "pending":
+        job.row["state"], job.row["started"] = "running", when
+        state.ledger.announce("job.started", job=job.id, owner=job.row["owner"], state="running")
+
+
+def direct(state: State, allocation: Allocation, change: Directive) -> None:
+    allocation.row["directive"] = {**allocation.row.get("directive", change), **change}
+    state.save(allocation)
+    for step in allocation.steps:
+        directive = directive_for(step)
+        assert directive
+        for name in step.open:
+            state.orders.direct(state.nodes[name], directive)
+
+
+def stop(state: State, allocation: Allocation, cause: Cause, first_signal: int = signal.SIGTERM) -> None:
+    """End every task. The first cause stands; only SIGKILL overrides an earlier stop."""
+    if "cause" in allocation.row and first_signal != signal.SIGKILL:
+        return
+    allocation.row.setdefault("cause", cause)
+    grace = GRACE_SECONDS if cause["state"] in ("cancelled", "timeout") else FAILURE_GRACE_SECONDS
+    direct(state, allocation, {"launch": allocation.id, "stop": int(first_signal), "grace": grace})
+
+
+def take_report(state: State, node: Node, step: Step, report: PartReport) -> None:
+    allocation = step.allocation
+    is_open = node.name in step.open
+    if report["state"] == "returned":
+        if is_open and len(step.row["nodes"]) == 1 and step.row["number"] == 0:
+            _take_back(state, allocation, node)
+        return
+    if is_open and "failure" in report and "failure" not in allocation.row:
+        allocation.row["failure"] = report["failure"]
+        state.save(allocation)
+    if is_open and "cause" in report:
+        stop(state, allocation, report["cause"])
+    _check_fence(state, node, step, report)
+    if is_open and report["state"] == "ended":
+        part: PartRow = {"exit_codes": report.get("exit_codes", []), "output": report.get("output", 0)}
+        end_part(state, node, step, part, report.get("elapsed"))
+
+
+def _check_fence(state: State, node: Node, step: Step, report: PartReport) -> None:
+    """Fail the job once some rank waits in a fence that another, now gone, never entered."""
+    step.waiting = max(step.waiting, report.get("waiting", 0))
+    left = report.get("left")
+    if left and (step.leaver is None or left["fences"] < step.leaver[0]["fences"]):
+        step.leaver = (left, node.name)
+    if step.leaver and step.leaver[0]["fences"] < step.waiting:
+        leaver, where = step.leaver
+        missed = "a fence" if leaver["fences"] else "MPI_Init or its first fence"
+        what = f"ended before {missed}, where other ranks are waiting for it"
+        stop(state, step.allocation, causes.rank_failure("left_early", 1, leaver["rank"], where, what))
+
+
+def lose_part(state: State, node: Node, step: Step, why: str) -> None:
+    stop(state, step.allocation, causes.node_fault("lost", "node_lost", node.name, f"node {node.name} {why}"))
+    end_part(state, node, step, {"exit_codes": [], "output": None}, None)
+
+
+def end_part(state: State, node: Node, step: Step, part: PartRow, elapsed: float | None) -> None:
+    allocation = step.allocation
+    state.ledger.put("parts", (allocation.id, step.launch, step.open.pop(node.name)), part)
+    if step.open:
+        return
+    # Nodes hold on until now, because an ended part may still have to answer for the step's last fence.
+    for member in state.nodes_of(step):
+        member.steps.pop(step.launch, None)
+        state.orders.forget(member, step.launch)
+    state.ledger.touch(allocation.job)
+    if not any(other.open for other in allocation.steps):
+        _end(state, allocation, elapsed)
+
+
+def _end(state: State, allocation: Allocation, elapsed: float | None) -> None:
+    row, slot, now = allocation.row, allocation.slot, state.ledger.now
+    if elapsed is not None and len(slot.placement) == 1:
+        if row["started"] is None:
+            _start(state, allocation, now)
+        if slot.id != allocation.id and len(allocation.steps) == 1:
+            row["started"] = now - elapsed  # The node started it, at a time that the manager did not see.
+        slot.depth = min(2 * slot.depth + 1, _DEEPEST_QUEUE, int(_QUEUED_SECONDS / max(elapsed, 1e-4)))
+    row.pop("directive", None)
+    row["cause"] = row.get("cause") or row.get("failure") or causes.COMPLETED
+    row["ended"] = now
+    state.save(allocation)
+    _vacate(state, allocation)
+    record_end(state, allocation.job, row["index"], row["cause"])
+
+
+def _take_back(state: State, allocation: Allocation, node: Node) -> None:
+    (step,) = allocation.steps
+    if "cause" in allocation.row:
+        end_part(state, node, step, {"exit_codes": [], "output": 0}, None)
+        return
+    job, ledger = allocation.job, state.ledger
+    step.open.clear()
+    del node.steps[step.launch]
+    state.orders.forget(node, step.launch)
+    ledger.put("allocations", (allocation.id,), None)
+    ledger.put("steps", (allocation.id, step.launch), None)
+    _vacate(state, allocation)
+    bisect.insort(job.row["progress"]["returned"], allocation.row["index"])
+    if job.row["state"] == "running" and not any(job.row["progress"]["counts"].values()):
+        job.row["state"], job.row["started"], job.row["nodes"] = "pending", None, []
+        ledger.announce("job.requeued", job=job.id, owner=job.row["owner"], state="pending")
+    ledger.touch(job)
+    state.offer(job)
+
+
+def _vacate(state: State, allocation: Allocation) -> None:
+    slot, job = allocation.slot, allocation.job
+    del job.allocations[allocation.row["index"]]
+    if allocation.row["started"] is not None:
+        job.count("running", -1)
+    slot.chain.remove(allocation)
+    slot.stalled = False
+    state.changed_slots[slot.id] = slot
+
+
+def start_successor(state: State, slot: Slot) -> None:
+    """The node starts the next in a slot as soon as the one before it has ended."""
+    first = slot.chain[0]
+    if first.row["started"] is None and "cause" not in first.row:
+        _start(state, first, state.ledger.now)
+
+
+def record_end(state: State, job: Job, index: int, cause: Cause) -> None:
+    job.count(cause["state"], 1)
+    if not job.row["is_array"]:
+        job.row["cause"] = cause
+    elif cause["state"] != "completed" and not job.row["cancelled"]:
+        state.ledger.announce(
+            "job.element_failed",
+            job=job.id,
+            index=index,
+            state=cause["state"],
+            reason=cause["reason"],
+            exit_code=cause["exit_code"],
+        )
+        earlier = job.row["cause"]
+        if earlier is None or (earlier["state"] == "cancelled" and cause["state"] != "cancelled"):
+            job.row["cause"] = {**cause, "message": f"{job_label(job.id, index)}: {cause['message']}"}
+    settle_job(state, job)
+
+
+def settle_job(state: State, job: Job) -> None:
+    """End the job if nothing of it is left, and otherwise ask for what it still needs."""
+    row = job.row
+    state.ledger.touch(job)
+    if job.allocations or job.unassigned:
+        state.offer(job)
+        return
+    first, second = (row["cancelled"], row["cause"]) if row["is_array"] else (row["cause"], row["cancelled"])
+    cause = row["cause"] = first or second or causes.COMPLETED
+    row["state"], row["ended"] = cause["state"], state.ledger.now
+    state.drop_job(job)
+    state.ledger.announce(
+        "job.ended",
+        job=job.id,
+        owner=row["owner"],
+        state=cause["state"],
+        reason=cause["reason"],
+        exit_code=cause["exit_code"],
+    )

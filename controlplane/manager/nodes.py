@@ -1,0 +1,155 @@
+"""The manager's side of each agent's session, and the nodes' liveness."""
+
+import signal
+
+from controlplane.manager import dispatch, lifecycle
+from controlplane.manager.ledger import Refusal
+from controlplane.manager.model import Node
+from controlplane.manager.orders import directive_for
+from controlplane.manager.state import State
+from controlplane.store.rows import NodeRow
+from controlplane_schemas.events.fields import NodeState
+from controlplane_schemas.events.nodes import Hello, PartReport, Report
+from controlplane_schemas.events.system import NoticeType, RemoveNode
+from controlplane_schemas.routes import node_key
+from controlplane_schemas.timing import GRACE_SECONDS, HEARTBEAT_SECONDS
+from controlplane_schemas.trust import is_admin
+
+_LONGEST_LAG = 2.5 * HEARTBEAT_SECONDS
+
+
+def reject(state: State, hello: Hello, message: str) -> None:
+    state.orders.tell(node_key(hello["node"]), "node.rejected", session=hello["session"], message=message)
+
+
+def take_hello(state: State, hello: Hello) -> None:
+    if why := _reason_to_reject(state, hello):
+        reject(state, hello, why)
+        return
+    node = state.nodes.get(hello["node"])
+    same_incarnation = node is not None and node.row["incarnation"] == hello["incarnation"]
+    booted = node is None or node.row["process"] != hello["process"]
+    if node is None:
+        row: NodeRow = {"name": hello["node"], "state": "down", "since": 0, "cpus": 1, "incarnation": "", "process": ""}
+        node = state.nodes[hello["node"]] = Node(row)
+    identity = (hello["cpus"], hello["incarnation"], hello["process"])
+    if booted or not same_incarnation or node.row["state"] != "up":
+        node.row["cpus"], node.row["incarnation"], node.row["process"] = identity
+        _set_state(state, node, "up", "node.boot" if booted else "node.up")
+    state.scheduler.set_node(node.name, hello["cpus"], usable=True)
+    node.session, node.reports_taken, node.silence, node.lag = hello["session"], 0, 0.0, 0.0
+    state.orders.restart(node)
+    state.orders.tell(node_key(node.name), "node.welcome", session=node.session, trust=state.policy.trust)
+    _reconcile(state, node, hello, same_incarnation)
+
+
+def _reason_to_reject(state: State, hello: Hello) -> str | None:
+    remedy = "start the manager with the store that they came from, or start the agent with another CPLANE_HOME"
+    if hello["cluster"] not in (None, state.cluster):
+        return f"this node holds tasks of cluster {hello['cluster']}, but the manager's is {state.cluster}; {remedy}"
+    if max(hello["held"], default=0) > state.ledger.counters["launch"]:
+        return f"this node holds tasks that are newer than the manager's store; {remedy}"
+    return None
+
+
+def _reconcile(state: State, node: Node, hello: Hello, same_incarnation: bool) -> None:
+    held = set(hello["held"])
+    reported = {report["launch"] for report in hello["reports"] if report["state"] != "running"}
+    for launch in sorted(held - reported):
+        step = node.steps.get(launch)
+        if step is None or node.name not in step.open:
+            # The manager gave this launch out, and has given it up since.
+            state.orders.direct(node, {"launch": launch, "stop": int(signal.SIGTERM), "grace": GRACE_SECONDS})
+    _take_reports(state, node, hello["reports"])
+    for launch, step in list(node.steps.items()):
+        if node.name not in step.open:
+            continue
+        if launch in held:
+            if directive := directive_for(step):
+                state.orders.direct(node, directive)
+        elif same_incarnation:
+            state.orders.launch(node, step)
+        else:
+            lifecycle.lose_part(state, node, step, "restarted, and its tasks did not survive")
+
+
+def take_report(state: State, report: Report) -> None:
+    node = state.nodes.get(report["node"])
+    if node is None or node.session != report["session"] or report["seq"] > node.reports_taken + 1:
+        _resync(state, report["node"], report["session"])
+        return
+    if report["seq"] <= node.reports_taken:
+        return
+    node.reports_taken, node.silence = report["seq"], 0.0
+    node.invalid_events = report.get("invalid", 0)
+    if report["applied"] != node.applied:
+        node.applied, node.lag = report["applied"], 0.0
+    elif node.lag > _LONGEST_LAG:
+        node.lag = 0.0
+        _resync(state, node.name, report["session"])
+    if report.get("leaving"):
+        if node.row["state"] != "down":
+            _set_state(state, node, "down", "node.shutdown")
+    elif node.row["state"] != "up":
+        _set_state(state, node, "up", "node.up")
+    _take_reports(state, node, report.get("reports", []))
+
+
+def _resync(state: State, node: str, session: str) -> None:
+    state.orders.tell(node_key(node), "node.resync", session=session)
+
+
+def _take_reports(state: State, node: Node, reports: list[PartReport]) -> None:
+    for report in reports:
+        if step := node.steps.get(report["launch"]):
+            lifecycle.take_report(state, node, step, report)
+        elif report["state"] != "running":
+            state.orders.forget(node, report["launch"])
+
+
+def _set_state(state: State, node: Node, new: NodeState, notice: NoticeType) -> None:
+    node.row["state"], node.row["since"] = new, state.ledger.now
+    state.ledger.put("nodes", (node.name,), node.row)
+    state.scheduler.set_node(node.name, node.row["cpus"], usable=new == "up")
+    state.ledger.announce(notice, node=node.name)
+    if new != "up":
+        queued = [step.allocation for step in node.steps.values() if step.allocation.row["started"] is None]
+        dispatch.recall(state, queued)
+
+
+def pass_time(state: State, seconds: float) -> None:
+    """`seconds` counts only time in which the manager could have heard the nodes."""
+    policy = state.policy
+    for node in state.nodes.values():
+        node.silence += seconds
+        node.lag = node.lag + seconds if node.applied < node.orders_sent else 0.0
+        if node.silence > policy.unreachable_after and node.row["state"] == "up":
+            _set_state(state, node, "unreachable", "node.unreachable")
+        if node.silence > policy.lost_after and node.steps:
+            _give_up(state, node, f"was silent for {policy.lost_after:g} s")
+
+
+def _give_up(state: State, node: Node, why: str) -> None:
+    node.session = None  # If it comes back, it must reconcile.
+    for step in list(node.steps.values()):
+        if node.name in step.open:
+            lifecycle.lose_part(state, node, step, why)
+
+
+def remove_node(state: State, user: str, command: RemoveNode) -> None:
+    if not is_admin(state.policy.trust, user):
+        raise Refusal("forbidden", f"only an admin may remove a node, and {user} is not one")
+    node = state.nodes.get(command["node"])
+    if node is None:
+        raise Refusal("unknown_node", f"there is no node {command['node']}; see `cplane nodes`")
+    if node.session is not None and node.row["state"] == "up":
+        raise Refusal("node_up", f"node {node.name} is up; stop its agent first")
+    drop_node(state, node, f"was removed by {user}")
+
+
+def drop_node(state: State, node: Node, why: str) -> None:
+    _give_up(state, node, why)
+    del state.nodes[node.name]
+    state.scheduler.remove_node(node.name)
+    state.ledger.put("nodes", (node.name,), None)
+    state.ledger.announce("node.removed", node=node.name)

@@ -1,0 +1,114 @@
+"""Each node's own part of the state, as numbered changes."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from controlplane.manager.ledger import Send
+from controlplane.manager.model import Job, Node, Step
+from controlplane_schemas.events.nodes import Directive, Launch, Work
+from controlplane_schemas.routes import node_key
+
+_ITEMS_AN_EVENT = 2000
+
+
+@dataclass(slots=True)
+class _Unsent:
+    steps: list[Step] = field(default_factory=list)
+    directives: dict[int, Directive] = field(default_factory=dict)
+    forget: list[int] = field(default_factory=list)
+
+
+class OrderBook:
+    """Nothing is kept for a node that has no session: its next one starts from the whole state."""
+
+    def __init__(self, cluster: str, epoch: int, environment_of: Callable[[Job], dict[str, str]]) -> None:
+        self.stamp: dict[str, Any] = {"cluster": cluster, "epoch": epoch}
+        self._environment_of = environment_of
+        self._unsent: dict[Node, _Unsent] = {}
+        self._direct: list[Send] = []
+
+    def _for(self, node: Node) -> _Unsent:
+        return self._unsent.get(node) or self._unsent.setdefault(node, _Unsent())
+
+    def launch(self, node: Node, step: Step) -> None:
+        self._for(node).steps.append(step)
+
+    def direct(self, node: Node, directive: Directive) -> None:
+        self._for(node).directives[directive["launch"]] = directive
+
+    def forget(self, node: Node, launch: int) -> None:
+        self._for(node).forget.append(launch)
+
+    def restart(self, node: Node) -> None:
+        self._unsent.pop(node, None)
+        node.orders_sent = node.applied = 0
+
+    def tell(self, key: str, kind: str, **fields: Any) -> None:
+        self._direct.append(Send({"type": kind, **self.stamp, **fields}, key))
+
+    def close(self) -> list[Send]:
+        sends, self._direct = self._direct, []
+        for node, unsent in self._unsent.items():
+            if node.session is not None:
+                for contents in self._contents(node, unsent):
+                    node.orders_sent += 1
+                    numbering = {"type": "node.orders", "session": node.session, "seq": node.orders_sent}
+                    sends.append(Send({**numbering, **self.stamp, **contents}, node_key(node.name)))
+        self._unsent.clear()
+        return sends
+
+    def _contents(self, node: Node, unsent: _Unsent) -> list[dict[str, Any]]:
+        steps = sorted((step for step in unsent.steps if node.name in step.open), key=lambda step: step.launch)
+        contents: list[dict[str, Any]] = [{"work": work} for work in self._work(steps)] or [{}]
+        for name, items in (("directives", list(unsent.directives.values())), ("forget", unsent.forget)):
+            for start in range(0, len(items), _ITEMS_AN_EVENT):
+                if start:
+                    contents.append({})
+                contents[-1][name] = items[start : start + _ITEMS_AN_EVENT]
+        return contents
+
+    def _work(self, steps: list[Step]) -> Iterator[Work]:
+        """Elements of one array share a spec, which then goes once."""
+
+        def sharing(numbered: tuple[int, Step]) -> tuple[object, ...]:
+            number, step = numbered
+            alone = len(step.row["nodes"]) > 1 or step.row["number"] > 0
+            return (step,) if alone else (step.allocation.job, number // _ITEMS_AN_EVENT)
+
+        for _, group in itertools.groupby(enumerate(steps), sharing):
+            members = [step for _, step in group]
+            job = members[0].allocation.job
+            spec = job.spec.copy()
+            spec["env"] = self._environment_of(job)
+            spec["programs"] = members[0].row.get("programs", spec["programs"])
+            if "array" in spec:
+                spec["array"] = "0"  # Nodes need to know only that it is one.
+            spec.pop("nodelist", None)
+            yield {"job": job.id, "owner": job.row["owner"], "spec": spec, "launches": [*map(_launch, members)]}
+
+
+def directive_for(step: Step) -> Directive | None:
+    wanted = step.allocation.row.get("directive")
+    return {**wanted, "launch": step.launch} if wanted else None
+
+
+def _launch(step: Step) -> Launch:
+    allocation = step.allocation
+    launch: Launch = {
+        "id": step.launch,
+        "allocation": allocation.id,
+        "slot": allocation.slot.id,
+        "nodes": step.row["nodes"],
+        "counts": step.row["counts"],
+    }
+    if allocation.job.row["is_array"]:
+        launch["index"] = allocation.row["index"]
+    if step.row["number"]:
+        launch["step"] = step.row["number"]
+    if allocation.row["attempt"] > 1:
+        launch["attempt"] = allocation.row["attempt"]
+    if directive := directive_for(step):
+        launch["directive"] = directive
+    return launch

@@ -1,0 +1,117 @@
+"""How jobs look from outside."""
+
+from controlplane.manager.state import State
+from controlplane.scheduling.scheduler import Wait
+from controlplane.store.rows import AllocationRow, JobRow, StoredStep
+from controlplane_schemas.events.fields import Cause, JobState
+from controlplane_schemas.events.jobs import JobView, TaskGroup
+from controlplane_schemas.events.output import Spools
+from controlplane_schemas.ranks import rank_map
+
+
+def job_view(state: State, row: JobRow, trusted: bool) -> JobView:
+    """Only a `trusted` viewer sees why a job ended, since that may quote its arguments."""
+    elements = None
+    if row["is_array"]:
+        counts = {name: count for name, count in row["progress"]["counts"].items() if count}
+        pending = row["progress"]["size"] - sum(counts.values())
+        elements = {"pending": pending, **counts} if pending else counts
+    live = state.jobs.get(row["id"])
+    cause = None if live else row["cause"]
+    first = next(iter(live.allocations.values()), None) if live else None
+    if row["is_array"] and row["state"] == "running" and not row["cancelled"]:
+        reason, message = "running", ""
+    else:
+        reason, message = _explain(state, row, first.row if first else None, cause)
+    return {
+        "id": row["id"],
+        "index": None,
+        "name": row["name"],
+        "owner": row["owner"],
+        "state": row["state"],
+        "exit_code": cause["exit_code"] if cause else None,
+        "reason": reason,
+        "message": message if trusted or row["state"] == "pending" else "",
+        "nodes": row["nodes"],
+        "attempt": 1,
+        "ntasks": row["tasks"],
+        "memory_limit_mib": None,
+        "submitted": row["submitted"],
+        "started": row["started"],
+        "ended": row["ended"],
+        "elements": elements,
+    }
+
+
+def element_view(state: State, row: JobRow, index: int, allocation: AllocationRow | None, trusted: bool) -> JobView:
+    started = allocation["started"] if allocation else None
+    ended = allocation["ended"] if allocation else (row["ended"] or state.ledger.now) if row["cancelled"] else None
+    cause = None if ended is None else allocation["cause"] if allocation else row["cancelled"]
+    name: JobState = cause["state"] if cause else "pending" if started is None else "running"
+    reason, message = _explain(state, row, allocation, cause)
+    return {
+        **job_view(state, row, trusted),
+        "index": index,
+        "state": name,
+        "exit_code": cause["exit_code"] if cause else None,
+        "reason": reason,
+        "message": message if trusted or name == "pending" else "",
+        "nodes": [share[0] for share in allocation["shares"]] if allocation and started is not None else [],
+        "attempt": allocation["attempt"] if allocation else 1,
+        "started": started,
+        "ended": ended,
+        "elements": None,
+    }
+
+
+def _explain(state: State, row: JobRow, allocation: AllocationRow | None, cause: Cause | None) -> Wait:
+    if cause:
+        return Wait(cause["reason"], cause["message"])
+    if allocation is None:
+        job = state.jobs[row["id"]]
+        if not job.wanted:
+            return Wait("array_limit", f"the array runs at most {job.indexes.cap} elements at once")
+        return state.scheduler.explain(job.request)
+    for name, _, _ in allocation["shares"]:
+        node = state.nodes.get(name)
+        if node and node.row["state"] != "up":
+            left = max(0, round(state.policy.lost_after - node.silence))
+            remedy = f"its tasks count as lost in {left} s, or at once with `cplane nodes remove {name}`"
+            return Wait("node_silent", f"node {name} is {node.row['state']}; {remedy}")
+    if "cause" in allocation:
+        return Wait("ending", f"its tasks are being stopped: {allocation['cause']['message']}")
+    if allocation["started"] is None:
+        return Wait("queued", f"it is queued on {allocation['shares'][0][0]}, behind a short task")
+    return Wait("running", "")
+
+
+def task_groups(steps: list[StoredStep], distribution: str) -> list[TaskGroup]:
+    groups: list[TaskGroup] = []
+    for step in steps:
+        for position, ranks in enumerate(rank_map(step["row"]["counts"], distribution)):
+            part = step["parts"].get(position)
+            unknown: list[int | None] = [None] * len(ranks)
+            codes = part["exit_codes"] if part and len(part["exit_codes"]) == len(ranks) else unknown
+            node = step["row"]["nodes"][position]
+            groups.append({"step": step["row"]["number"], "node": node, "ranks": ranks, "exit_codes": codes})
+    return groups
+
+
+def spools(job: JobRow, allocation: AllocationRow, steps: list[StoredStep]) -> Spools:
+    ends: dict[str, int | None] = {share[0]: None for share in allocation["shares"]}
+    if allocation["ended"] is not None:
+        found: dict[str, list[int | None]] = {node: [0] for node in ends}
+        for step in steps:
+            for position, part in step["parts"].items():
+                found[step["row"]["nodes"][position]].append(part["output"])
+        ends = {node: None if None in each else max(end or 0 for end in each) for node, each in found.items()}
+    return {
+        "allocation": allocation["id"],
+        "index": allocation["index"] if job["is_array"] else None,
+        "state": "ended"
+        if allocation["ended"] is not None
+        else "queued"
+        if allocation["started"] is None
+        else "running",
+        "ends": ends,
+    }

@@ -1,0 +1,191 @@
+"""The store: one SQLite file in which each table maps a key to a JSON row."""
+
+import json
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from controlplane.store.rows import (
+    KEYS,
+    AllocationRow,
+    CommandRow,
+    Counters,
+    JobRow,
+    Key,
+    NodeRow,
+    SpecRow,
+    StoredStep,
+)
+from controlplane_schemas.events.system import Notice
+from controlplane_schemas.wire import to_json
+
+FORMAT = 1
+_APPLICATION_ID = 0x43504C4E  # "CPLN"
+_LIVE = "json_extract(row, '$.ended') IS NULL"
+_JOB = "json_extract(row, '$.job')"
+_INDEXES = (
+    f"live_jobs ON jobs (job) WHERE {_LIVE}",
+    f"live_allocations ON allocations (allocation) WHERE {_LIVE}",
+    f"allocations_of_job ON allocations ({_JOB})",
+    f"allocations_of_element ON allocations ({_JOB}, json_extract(row, '$.index'))",
+    f"notices_of_job ON notices ({_JOB})",
+    "commands_by_time ON commands (json_extract(row, '$.time'))",
+)
+_PUT = {table: f"INSERT OR REPLACE INTO {table} VALUES ({'?, ' * len(key)}?)" for table, key in KEYS.items()}
+_DELETE = {table: f"DELETE FROM {table} WHERE {' AND '.join(f'{c} = ?' for c in key)}" for table, key in KEYS.items()}
+
+EncodedChange = tuple[str, Key, str | None]
+
+
+class StoreError(Exception):
+    """The store cannot be used. The message gives the remedy."""
+
+
+class Position(NamedTuple):
+    """The last journal entry in the store."""
+
+    cluster: str
+    term: str
+    epoch: int
+    seq: int
+    offset: int
+    """Where in the stream to look for it. It is never too high."""
+
+
+def _table(name: str, key: tuple[str, ...]) -> str:
+    if key in (("name",), ("digest",)):
+        return f"CREATE TABLE {name} ({key[0]} TEXT PRIMARY KEY, row TEXT NOT NULL)"
+    columns = ", ".join(f"{column} INTEGER" for column in key)
+    clustered = " WITHOUT ROWID" if len(key) > 1 else ""
+    return f"CREATE TABLE {name} ({columns}, row TEXT NOT NULL, PRIMARY KEY ({', '.join(key)})){clustered}"
+
+
+class Store:
+    def __init__(self, path: str) -> None:
+        if path != ":memory:":
+            # It holds every job's environment. SQLite gives its side files the same mode.
+            os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+        self._db = sqlite3.connect(path, isolation_level=None)
+        try:
+            self._prepare(path)
+        except sqlite3.Error as error:
+            self.close()
+            raise StoreError(f"cannot open the store {path}: {error}; restore it from a copy") from None
+        except StoreError:
+            self.close()
+            raise
+
+    def _prepare(self, path: str) -> None:
+        db = self._db
+        (found,) = db.execute("PRAGMA user_version").fetchone()
+        (application,) = db.execute("PRAGMA application_id").fetchone()
+        is_new = not db.execute("SELECT 1 FROM sqlite_master").fetchone()
+        if not is_new and application != _APPLICATION_ID:
+            raise StoreError(f"{path} is not a controlplane store; move it away")
+        if not is_new and found != FORMAT:
+            raise StoreError(f"the store {path} has format {found}, and this release reads {FORMAT}; upgrade cplane")
+        db.execute("PRAGMA journal_mode = WAL")
+        db.execute("PRAGMA synchronous = FULL")
+        if is_new:
+            statements = [
+                *(_table(name, key) for name, key in KEYS.items()),
+                *(f"CREATE INDEX {index}" for index in _INDEXES),
+                f"PRAGMA application_id = {_APPLICATION_ID}",
+                f"PRAGMA user_version = {FORMAT}",
+            ]
+            db.executescript(f"BEGIN; {'; '.join(statements)}; COMMIT")
+
+    def close(self) -> None:
+        self._db.close()
+
+    def apply(self, position: Position, changes: Iterable[EncodedChange]) -> None:
+        """Commit one journal entry. This is the only write, for the leader and for whoever catches up."""
+        puts: dict[str, list[tuple[Any, ...]]] = {"counters": [("position", to_json(position))]}
+        db = self._db
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            for table, key, row in changes:
+                if row is None:
+                    db.execute(_DELETE[table], key)
+                else:
+                    puts.setdefault(table, []).append((*key, row))
+            for table, rows in puts.items():
+                db.executemany(_PUT[table], rows)
+
+    def _rows(self, clause: str, *values: object) -> list[Any]:
+        return [json.loads(row) for (row,) in self._db.execute(f"SELECT row FROM {clause}", values)]
+
+    def _row(self, clause: str, *values: object) -> Any:
+        return next(iter(self._rows(clause, *values)), None)
+
+    def position(self) -> Position | None:
+        row = self._row("counters WHERE name = 'position'")
+        return Position(*row) if row else None
+
+    def counters(self) -> Counters:
+        row: Counters | None = self._row("counters WHERE name = 'ids'")
+        return row or {"job": 0, "launch": 0, "notice": 0}
+
+    def nodes(self) -> list[NodeRow]:
+        return self._rows("nodes ORDER BY name")
+
+    def job(self, job: int) -> JobRow | None:
+        row: JobRow | None = self._row("jobs WHERE job = ?", job)
+        return row
+
+    def jobs(self, after: int, limit: int, ended: bool, owner: str | None) -> list[JobRow]:
+        where = "job > ?1 AND (?2 IS NULL OR json_extract(row, '$.owner') = ?2)" + ("" if ended else f" AND {_LIVE}")
+        return self._rows(f"jobs WHERE {where} ORDER BY job LIMIT ?3", after, owner, limit)
+
+    def live_jobs(self) -> Iterator[tuple[JobRow, SpecRow]]:
+        query = f"SELECT row, (SELECT row FROM specs WHERE specs.job = jobs.job) FROM jobs WHERE {_LIVE} ORDER BY job"
+        return ((json.loads(job), json.loads(spec)) for job, spec in self._db.execute(query))
+
+    def spec(self, job: int) -> SpecRow:
+        row: SpecRow = self._row("specs WHERE job = ?", job)
+        return row
+
+    def environment(self, digest: str) -> dict[str, str] | None:
+        row: dict[str, str] | None = self._row("environments WHERE digest = ?", digest)
+        return row
+
+    def live_allocations(self) -> list[AllocationRow]:
+        return self._rows(f"allocations WHERE {_LIVE} ORDER BY allocation")
+
+    def allocation(self, allocation: int) -> AllocationRow | None:
+        row: AllocationRow | None = self._row("allocations WHERE allocation = ?", allocation)
+        return row
+
+    def allocations_after(self, job: int, after: int, limit: int) -> list[AllocationRow]:
+        clause = f"allocations WHERE {_JOB} = ? AND allocation > ? ORDER BY allocation LIMIT ?"
+        return self._rows(clause, job, after, limit)
+
+    def attempts(self, job: int, index: int) -> list[AllocationRow]:
+        clause = f"allocations WHERE {_JOB} = ? AND json_extract(row, '$.index') = ? ORDER BY allocation"
+        return self._rows(clause, job, index)
+
+    def steps(self, allocation: int) -> list[StoredStep]:
+        query = self._db.execute
+        steps: dict[int, StoredStep] = {
+            launch: {"launch": launch, "row": json.loads(row), "parts": {}}
+            for launch, row in query("SELECT launch, row FROM steps WHERE allocation = ? ORDER BY 1", (allocation,))
+        }
+        for launch, position, row in query(
+            "SELECT launch, position, row FROM parts WHERE allocation = ?", (allocation,)
+        ):
+            steps[launch]["parts"][position] = json.loads(row)
+        return list(steps.values())
+
+    def command(self, name: str) -> CommandRow | None:
+        row: CommandRow | None = self._row("commands WHERE name = ?", name)
+        return row
+
+    def commands_before(self, time: float, limit: int) -> list[str]:
+        query = "SELECT name FROM commands WHERE json_extract(row, '$.time') < ? LIMIT ?"
+        return [name for (name,) in self._db.execute(query, (time, limit))]
+
+    def notices(self, after: int, limit: int, job: int | None) -> list[Notice]:
+        if job is None:
+            return self._rows("notices WHERE seq > ? ORDER BY seq LIMIT ?", after, limit)
+        return self._rows(f"notices WHERE {_JOB} = ? AND seq > ? ORDER BY seq LIMIT ?", job, after, limit)
