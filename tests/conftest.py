@@ -1,0 +1,32 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("support")
+
+from support.broker import Broker, PrivateBroker  # noqa: E402
+
+# The same examples on every run, and no clock in the verdict.
+settings.register_profile(
+    "quick", derandomize=True, max_examples=100, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=5000)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def broker(tmp_path_factory):
+    """Shared by all tests. One that stops or crashes its broker makes a PrivateBroker of its own."""
+    if url := os.environ.get("CPLANE_TEST_BROKER"):
+        yield Broker(url)
+    else:
+        with PrivateBroker(tmp_path_factory.mktemp("rabbitmq")) as private:
+            yield private
+
+
+@pytest.fixture
+def broker_url(broker):
+    """A broker on which no manager has run yet."""
+    broker.clean()
+    return broker.url
