@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, NotRequired, Union, get_args, get_or
 from marshmallow import EXCLUDE, Schema, ValidationError, fields, validate
 
 from controlplane_schemas.events.fields import Between, Length, Matches
+from controlplane_schemas.limits import MAX_INTEGER
 from controlplane_schemas.routes import ROUTES
 from controlplane_schemas.wire import Event, InvalidEvent
 
@@ -38,6 +39,8 @@ class _Scalars(fields.Field[Any]):
         if type(value) is self._container:
             items: Any = value.values() if isinstance(value, dict) else value
             if self._kinds.issuperset(map(type, items)):
+                if int in self._kinds and any(type(item) is int and abs(item) > MAX_INTEGER for item in items):
+                    raise ValidationError(f"Holds a number beyond {MAX_INTEGER}.")
                 return value
         kinds = " or ".join(sorted(kind.__name__ for kind in self._kinds))
         raise ValidationError(f"Not a {self._container.__name__} of {kinds}.")
