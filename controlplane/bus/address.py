@@ -43,12 +43,14 @@ def parse_address(url: str) -> BrokerAddress:
     # The URL is never echoed: it holds a password.
     try:
         parts = urlsplit(url)
-        port = parts.port or _DEFAULT_PORTS[parts.scheme]
+        default_port = _DEFAULT_PORTS[parts.scheme]
+        port = parts.port or default_port
+        (parts.hostname or "").encode("idna")  # The resolver would raise this error later, as no OSError.
     except (ValueError, KeyError):
         parts = None
     if parts is None or not parts.hostname or "@" in parts.path + parts.query + parts.fragment:
         raise UsageError(f"the broker must be {_FORM}, amqps://... or unix:PATH; percent-encode / ? # in a password")
-    options = parse_qs(parts.query)
+    options = parse_qs(parts.query, keep_blank_values=True)
     if options.keys() - {"cacertfile"}:
         raise UsageError("the only option that a broker URL takes is ?cacertfile=PATH")
     return BrokerAddress(
@@ -58,5 +60,5 @@ def parse_address(url: str) -> BrokerAddress:
         password=unquote("guest" if parts.password is None else parts.password),
         vhost=unquote(parts.path[1:]) or "/",
         tls=parts.scheme == "amqps",
-        ca_file=options.get("cacertfile", [None])[-1],
+        ca_file=options.get("cacertfile", [""])[-1] or None,
     )

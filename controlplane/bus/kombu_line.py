@@ -47,6 +47,9 @@ class KombuLine:
         )
         with self._translated():
             self._amqp = self._connection.transport.establish_connection()
+        # Kept, because asking a dead py-amqp connection for its socket makes it connect again.
+        self._socket = self._amqp.sock
+        self._descriptor: int = self._socket.fileno()
 
     @contextlib.contextmanager
     def _translated(self) -> Iterator[None]:
@@ -79,7 +82,8 @@ class KombuLine:
 
     def _on_message(self, message: Any) -> None:
         try:
-            self._replies += [validated(each, routes.REPLIES) for each in wire.decode(bytes(message.body))["events"]]
+            events = wire.decode(bytes(message.body or b""))["events"]  # py-amqp gives an empty body as a str.
+            self._replies += [validated(each, routes.REPLIES) for each in events]
         except InvalidEvent as fault:
             self._replies.append(dict(wire.error_reply(None, fault.code, str(fault))))
 
@@ -87,9 +91,15 @@ class KombuLine:
         self._replies += bounces(wire.decode(bytes(message.body))["events"])
 
     def fileno(self) -> int:
-        return int(self._amqp.sock.fileno())
+        return self._descriptor
+
+    def _check_open(self) -> None:
+        if not self._amqp.connected or self._socket.fileno() < 0:
+            raise LineDown(self._address.unreachable("the connection was closed"))
 
     def send(self, requests: Sequence[Event]) -> None:
+        """Publishing also reads, so call `receive` before waiting on `fileno`."""
+        self._check_open()
         with self._translated():
             if self._producer is None and not self._subscribe():
                 self._replies += bounces(list(requests))
@@ -109,10 +119,11 @@ class KombuLine:
                     )
 
     def _has_input(self) -> bool:
-        sock = self._amqp.sock
+        sock = self._socket
         return (isinstance(sock, ssl.SSLSocket) and sock.pending() > 0) or bool(readable([sock.fileno()], 0))
 
     def receive(self) -> list[dict[str, Any]]:
+        self._check_open()
         with self._translated(), contextlib.suppress(TimeoutError):
             # With a zero timeout, py-amqp would spin on a frame that is only partly there.
             while self._has_input():
@@ -121,7 +132,8 @@ class KombuLine:
         return replies
 
     def close(self) -> None:
-        with contextlib.suppress(OSError, amqp.AMQPError, AttributeError):
-            self._amqp.sock.settimeout(1)
+        with contextlib.suppress(OSError, amqp.AMQPError, LineDown):
+            self._check_open()
+            self._socket.settimeout(1)
             self._amqp.close()
         self._amqp.collect()

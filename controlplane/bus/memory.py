@@ -77,13 +77,18 @@ class MemoryBus:
             self._broker.release(self)
             self._closed.set()
 
-    def _check(self) -> None:
+    def _fault(self) -> BusError | None:
         if not self._broker.declared:
             self._fail(NotDeclared("no manager has started yet"))
-        if self._failure:
-            raise self._failure
+        return self._failure
+
+    def _check(self) -> None:
+        if fault := self._fault():
+            raise fault
 
     async def declare(self) -> None:
+        if self._failure:
+            raise self._failure
         self._broker.declared = True
 
     async def consume(
@@ -102,7 +107,7 @@ class MemoryBus:
                 broker.literal.setdefault((exchange, pattern), []).append(held)
 
     def publish(self, exchange: str, keys: Sequence[str], body: bytes, reply_to: str | None = None) -> None:
-        if self._failure:
+        if self._fault():
             return
         message = Message(exchange, self.account, reply_to, body)
         queues = self._broker.route(exchange, keys)

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pika
 from pika import exceptions
@@ -19,12 +20,42 @@ _CONNECT_SECONDS = 10
 _CLOSE_SECONDS = 2
 _KEYS_A_MESSAGE = 400  # The CC header must fit in one 128 KiB frame.
 _READ_AHEAD = 64
+_UNDECLARED = ("no exchange", f"no queue '{routes.JOURNAL}'")
 _JOURNAL_ARGUMENTS = {
     "x-queue-type": "stream",
     "x-max-length-bytes": 1024 * MIB,
     "x-stream-max-segment-size-bytes": 32 * MIB,
 }
 _DEAD_ARGUMENTS = {"x-max-length": 1000, "x-max-length-bytes": 16 * MIB}
+
+
+class _Arrival(NamedTuple):
+    tag: int
+    offset: int
+    body: bytes
+
+
+class _Reader:
+    """One consumer of the journal, on a channel of its own."""
+
+    def __init__(self, channel: Any) -> None:
+        self.arrived: deque[_Arrival] = deque()
+        self.wake: Callable[[Any], None] = lambda _: None
+        self._channel = channel
+
+    def on_message(self, _: Any, method: Any, properties: Any, body: bytes) -> None:
+        self.arrived.append(_Arrival(method.delivery_tag, properties.headers["x-stream-offset"], body))
+        self.wake(None)
+
+    def take(self) -> tuple[int, bytes]:
+        tag, offset, body = self.arrived.popleft()
+        if self._channel.is_open and tag % (_READ_AHEAD // 2) == 0:
+            self._channel.basic_ack(tag, multiple=True)
+        return offset, body
+
+    def close(self) -> None:
+        if self._channel.is_open:
+            self._channel.close()
 
 
 class RabbitBus:
@@ -61,7 +92,11 @@ class RabbitBus:
         )
         return bus
 
-    def _open(self, opened: Callable[[Any], None]) -> None:
+    def _open(self, done: Callable[[Any], None]) -> None:
+        def opened(connection: Any) -> None:
+            done(connection)
+            self._close_if_failed()
+
         address = self._address
         parameters = pika.ConnectionParameters(
             host=address.host,
@@ -104,7 +139,11 @@ class RabbitBus:
         for future in self._pending:
             if not future.done():
                 future.set_exception(failure)
-        if not (self._connection.is_closed or self._connection.is_closing):
+        self._close_if_failed()
+
+    def _close_if_failed(self) -> None:
+        # Closing a connection that is still opening can trip pika's own assertions, so that one is left to finish.
+        if self._failure and self._connection.is_open:
             self._connection.close()
 
     def _on_open_error(self, _: Any, error: BaseException) -> None:
@@ -124,7 +163,7 @@ class RabbitBus:
     def _on_channel_closed(self, _: Any, error: BaseException) -> None:
         if not isinstance(error, exceptions.ChannelClosedByBroker):
             return
-        if error.reply_code == pika.spec.NOT_FOUND and "no exchange" in error.reply_text:
+        if error.reply_code == pika.spec.NOT_FOUND and any(text in error.reply_text for text in _UNDECLARED):
             self._fail(NotDeclared("no manager has run on this broker yet; start one with `cplane serve`"))
         else:
             kinds = {pika.spec.ACCESS_REFUSED: AccessRefused, pika.spec.RESOURCE_LOCKED: QueueTaken}
@@ -182,34 +221,42 @@ class RabbitBus:
             raise await self.wait_closed()
 
     async def read(self, offset: int) -> AsyncGenerator[tuple[int, bytes], None]:
+        # Asked for an offset past its end, a stream withholds all that is appended until it has grown that far.
+        # Only a second reader, which starts at the end, can tell.
+        at_end = await self._subscribe("next") if offset else None
+        return self._follow(await self._subscribe(offset), offset, at_end)
+
+    async def _subscribe(self, start: int | str) -> _Reader:
         channel = await self._open_channel()
-        arrived: list[tuple[int, int, bytes]] = []
-        wake: Callable[[Any], object] = bool
-
-        def on_message(_: Any, method: Any, properties: Any, body: bytes) -> None:
-            arrived.append((method.delivery_tag, properties.headers["x-stream-offset"], body))
-            wake(None)
-
-        def wait(done: Callable[[Any], None]) -> None:
-            nonlocal wake
-            wake = done
-
-        async def follow() -> AsyncGenerator[tuple[int, bytes], None]:
-            try:
-                while True:
-                    if not arrived:
-                        await self._call(wait)
-                    tag, position, body = arrived.pop(0)
-                    if channel.is_open and tag % (_READ_AHEAD // 2) == 0:
-                        channel.basic_ack(tag, multiple=True)
-                    yield position, body
-            finally:
-                if channel.is_open:
-                    channel.close()
-
+        reader = _Reader(channel)
         await self._ask(channel.basic_qos, prefetch_count=_READ_AHEAD)
-        await self._ask(channel.basic_consume, routes.JOURNAL, on_message, arguments={"x-stream-offset": offset})
-        return follow()
+        await self._ask(channel.basic_consume, routes.JOURNAL, reader.on_message, arguments={"x-stream-offset": start})
+        return reader
+
+    async def _follow(
+        self, reader: _Reader, offset: int, at_end: _Reader | None
+    ) -> AsyncGenerator[tuple[int, bytes], None]:
+        try:
+            if at_end:
+                await self._until_arrival(reader, at_end)
+                if at_end.arrived and at_end.arrived[0].offset < offset:
+                    reader, at_end = at_end, reader
+                at_end.close()
+            while True:
+                await self._until_arrival(reader)
+                yield reader.take()
+        finally:
+            reader.close()
+            if at_end:
+                at_end.close()
+
+    async def _until_arrival(self, *readers: _Reader) -> None:
+        def wait(done: Callable[[Any], None]) -> None:
+            for reader in readers:
+                reader.wake = done
+
+        if not any(reader.arrived for reader in readers):
+            await self._call(wait)
 
     async def wait_closed(self) -> BusError:
         try:
