@@ -151,10 +151,12 @@ class Scheduler:
 
     def why_never(self, shape: Shape) -> str | None:
         """Why the cluster could not run this shape even if every node were up and idle."""
-        if not self._capacity or self._fit_when_idle(shape) or _fit(shape, self._capacity):
+        if not self._capacity:
             return None
         if unknown := [node for node in shape.nodelist if node not in self._capacity]:
             return f"the cluster has no node named {unknown[0]}; see `cplane nodes`"
+        if self._fit_when_idle(shape) or _fit(shape, self._capacity):
+            return None
         nodes = {node: self._capacity[node] for node in shape.nodelist or self._capacity}
         whose = "the listed nodes have" if shape.nodelist else "the cluster has"
         remedy = "ask for less, or add -O to overcommit" if place_overcommitted(shape, nodes) else "ask for less"
