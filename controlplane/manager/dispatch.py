@@ -50,6 +50,7 @@ def _share_out(state: State) -> None:
 def recall_stalled(state: State) -> None:
     for slot in state.slots.values():
         if slot.stalled and len(slot.chain) > 1:
+            slot.depth = 0  # Or what comes back would be queued here again.
             recall(state, slot.chain[1:])
         slot.stalled = True
 

@@ -116,6 +116,9 @@ class _Replay:
             if entry["seq"] == last.seq:
                 self.in_step = entry["term"] == last.term
                 self.mismatch = None if self.in_step else _diverged(last.seq)
+            elif entry["piece"] + 1 == entry["pieces"] and entry["term"] != self._store.term(entry["epoch"]):
+                # A fork that is shorter than this store's history has acknowledged work too.
+                self.mismatch = _diverged(entry["seq"])
         elif entry["seq"] > expected or (last and entry["epoch"] < last.epoch):
             self.mismatch = (
                 f"the journal has reached entry {entry['seq']}, but no longer holds entry {expected}, which this "

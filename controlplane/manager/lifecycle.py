@@ -85,8 +85,8 @@ def take_report(state: State, node: Node, step: Step, report: PartReport) -> Non
     allocation = step.allocation
     is_open = node.name in step.open
     if report["state"] == "returned":
-        if is_open and len(step.row["nodes"]) == 1 and step.row["number"] == 0:
-            _take_back(state, allocation, node)
+        if is_open:
+            _take_returned(state, node, step)
         return
     if is_open and "failure" in report and "failure" not in allocation.row:
         allocation.row["failure"] = report["failure"]
@@ -147,11 +147,18 @@ def _end(state: State, allocation: Allocation, elapsed: float | None) -> None:
     record_end(state, allocation.job, row["index"], row["cause"])
 
 
+def _take_returned(state: State, node: Node, step: Step) -> None:
+    """Work can go elsewhere only if it is still wanted, and no part of it can have run."""
+    allocation = step.allocation
+    if "cause" not in allocation.row and len(allocation.steps) == len(step.row["nodes"]) == 1:
+        _take_back(state, allocation, node)
+        return
+    stop(state, allocation, causes.node_fault("lost", "node_lost", node.name, f"node {node.name} gave its tasks back"))
+    end_part(state, node, step, {"exit_codes": [], "output": 0}, None)
+
+
 def _take_back(state: State, allocation: Allocation, node: Node) -> None:
     (step,) = allocation.steps
-    if "cause" in allocation.row:
-        end_part(state, node, step, {"exit_codes": [], "output": 0}, None)
-        return
     job, ledger = allocation.job, state.ledger
     step.open.clear()
     del node.steps[step.launch]

@@ -90,7 +90,7 @@ def take_report(state: State, report: Report) -> None:
     if report.get("leaving"):
         if node.row["state"] != "down":
             _set_state(state, node, "down", "node.shutdown")
-    elif node.row["state"] != "up":
+    elif node.row["state"] == "unreachable":  # One that has left comes back only with a hello.
         _set_state(state, node, "up", "node.up")
     _take_reports(state, node, report.get("reports", []))
 

@@ -194,7 +194,10 @@ class Queries:
         job, newest = request.get("job"), self._state.ledger.counters["notice"]
         if job is not None:
             known_job(self._state, job)
-        after = max(0, newest - request["last"]) if "last" in request else request.get("after", 0)
+        if (last := request.pop("last", None)) is not None:
+            # Settled once: the end moves on while the request is held.
+            request["after"] = max(0, newest - last) if job is None else self._store.seq_before_last(last, job)
+        after = request.get("after", 0)
         events = self._store.notices(after, _PAGE_ROWS, job)
         if may_hold and request.get("hold") and not events:
             return None

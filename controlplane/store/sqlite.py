@@ -34,6 +34,7 @@ _INDEXES = (
 )
 _PUT = {table: f"INSERT OR REPLACE INTO {table} VALUES ({'?, ' * len(key)}?)" for table, key in KEYS.items()}
 _DELETE = {table: f"DELETE FROM {table} WHERE {' AND '.join(f'{c} = ?' for c in key)}" for table, key in KEYS.items()}
+_PUT_TERM = "INSERT OR IGNORE INTO counters VALUES (?, ?)"
 
 EncodedChange = tuple[str, Key, str | None]
 
@@ -63,10 +64,13 @@ def _table(name: str, key: tuple[str, ...]) -> str:
 
 class Store:
     def __init__(self, path: str) -> None:
-        if path != ":memory:":
-            # It holds every job's environment. SQLite gives its side files the same mode.
-            os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
-        self._db = sqlite3.connect(path, isolation_level=None)
+        try:
+            if path != ":memory:":
+                # It holds every job's environment. SQLite gives its side files the same mode.
+                os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+            self._db = sqlite3.connect(path, isolation_level=None)
+        except (OSError, sqlite3.Error) as error:
+            raise StoreError(f"cannot open the store {path}: {getattr(error, 'strerror', error)}") from None
         try:
             self._prepare(path)
         except sqlite3.Error as error:
@@ -105,6 +109,7 @@ class Store:
         db = self._db
         with db:
             db.execute("BEGIN IMMEDIATE")
+            db.execute(_PUT_TERM, (f"term.{position.epoch}", to_json(position.term)))
             for table, key, row in changes:
                 if row is None:
                     db.execute(_DELETE[table], key)
@@ -123,6 +128,11 @@ class Store:
         row = self._row("counters WHERE name = 'position'")
         return Position(*row) if row else None
 
+    def term(self, epoch: int) -> str | None:
+        """The term whose entries of that epoch are in the store."""
+        row: str | None = self._row("counters WHERE name = ?", f"term.{epoch}")
+        return row
+
     def counters(self) -> Counters:
         row: Counters | None = self._row("counters WHERE name = 'ids'")
         return row or {"job": 0, "launch": 0, "notice": 0}
@@ -135,8 +145,10 @@ class Store:
         return row
 
     def jobs(self, after: int, limit: int, ended: bool, owner: str | None) -> list[JobRow]:
-        where = "job > ?1 AND (?2 IS NULL OR json_extract(row, '$.owner') = ?2)" + ("" if ended else f" AND {_LIVE}")
-        return self._rows(f"jobs WHERE {where} ORDER BY job LIMIT ?3", after, owner, limit)
+        # The owner goes in as JSON, because SQLite cannot be handed a name that is not UTF-8.
+        where = "job > ? AND (? OR json_extract(row, '$.owner') = json_extract(?, '$'))"
+        clause = f"jobs WHERE {where if ended else f'{where} AND {_LIVE}'} ORDER BY job LIMIT ?"
+        return self._rows(clause, after, owner is None, to_json(owner), limit)
 
     def live_jobs(self) -> Iterator[tuple[JobRow, SpecRow]]:
         query = f"SELECT row, (SELECT row FROM specs WHERE specs.job = jobs.job) FROM jobs WHERE {_LIVE} ORDER BY job"
@@ -189,3 +201,8 @@ class Store:
         if job is None:
             return self._rows("notices WHERE seq > ? ORDER BY seq LIMIT ?", after, limit)
         return self._rows(f"notices WHERE {_JOB} = ? AND seq > ? ORDER BY seq LIMIT ?", job, after, limit)
+
+    def seq_before_last(self, count: int, job: int) -> int:
+        """The number after which the last `count` notices of `job` come."""
+        notice = self._row(f"notices WHERE {_JOB} = ? ORDER BY seq DESC LIMIT 1 OFFSET ?", job, count)
+        return int(notice["seq"]) if notice else 0
