@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 
 class Message(NamedTuple):
     exchange: str
+    key: str
+    """The first, if it was published under several."""
     account: str | None
     """The sender, as the broker validated it."""
     reply_to: str | None

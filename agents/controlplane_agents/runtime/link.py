@@ -47,6 +47,11 @@ class Link(asyncio.Protocol):
             asyncio.get_running_loop().call_soon(self.flush)
         self._outbox.append(event)
 
+    def relay(self, event: Event, **header: str | list[str]) -> None:
+        """Write now, with a header that tells the far side where the event goes or came from."""
+        self.flush()
+        self.write(next(wire.encode([event], **header)))
+
     def flush(self) -> None:
         outbox, self._outbox = self._outbox, []
         for body in wire.encode(outbox):

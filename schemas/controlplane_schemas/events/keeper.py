@@ -2,7 +2,7 @@
 
 from typing import Literal, NotRequired, TypedDict
 
-from controlplane_schemas.events.fields import Natural, Sentence, Token
+from controlplane_schemas.events.fields import Sentence, Token
 from controlplane_schemas.events.nodes import Directive, PartReport, Work
 
 
@@ -43,4 +43,3 @@ class Ping(TypedDict):
     """Comes back once all that was sent before it has been dealt with."""
 
     type: Literal["keeper.ping"]
-    number: Natural

@@ -78,8 +78,8 @@ class PartReport(TypedDict):
     """The number of the latest fence in which ranks have had to wait."""
     exit_codes: NotRequired[Annotated[list[int | None], Length(0, limits.MAX_TASKS)]]
     elapsed: NotRequired[Seconds]
-    output: NotRequired[Natural]
-    """Where the allocation's spool on this node ends."""
+    output: NotRequired[Natural | None]
+    """Where the allocation's spool on this node ends: 0 if absent, and null if that is not known."""
 
 
 class Hello(TypedDict):

@@ -1,0 +1,45 @@
+"""Which ranks a step has, what they run, and where."""
+
+import bisect
+import itertools
+from functools import cached_property
+
+from controlplane_schemas.events.jobs import JobSpec
+from controlplane_schemas.events.nodes import Launch
+from controlplane_schemas.ranks import rank_map, ranks_at
+
+
+class Layout:
+    """One step, seen from one of its nodes."""
+
+    def __init__(self, cluster: str, job: int, spec: JobSpec, launch: Launch, node: str) -> None:
+        self.job = job
+        self.step = launch.get("step", 0)
+        self.key = f"{cluster}-{launch['id']}"
+        """Unique to this attempt at this step, in any cluster."""
+        self.node = node
+        self.nodes = launch["nodes"]
+        self.counts = launch["counts"]
+        self.position = self.nodes.index(node)
+        self.size = sum(self.counts)
+        self.distribution = spec.get("distribution", "block")
+        self.ranks = ranks_at(self.counts, self.position, self.distribution)
+        self.programs = spec["programs"]
+
+    @cached_property
+    def ranks_by_position(self) -> list[list[int]]:
+        return rank_map(self.counts, self.distribution)
+
+    @cached_property
+    def positions(self) -> list[int]:
+        """For each rank, the position of its node."""
+        positions = [0] * self.size
+        for position, ranks in enumerate(self.ranks_by_position):
+            for rank in ranks:
+                positions[rank] = position
+        return positions
+
+    def app_number(self, rank: int) -> int:
+        if len(self.programs) == 1:
+            return 0
+        return bisect.bisect_right(list(itertools.accumulate(program["tasks"] for program in self.programs)), rank)

@@ -1,0 +1,151 @@
+"""Takes the agent's orders, and holds each launch's outcome until the manager has recorded it."""
+
+import asyncio
+import socket
+import traceback
+from typing import Any
+
+from controlplane_agents.keeper.children import Children
+from controlplane_agents.keeper.estate import Estate
+from controlplane_agents.keeper.part import Part, Services
+from controlplane_agents.keeper.streams import Streams
+from controlplane_agents.keeper.sweeper import Sweeper
+from controlplane_agents.runtime.link import Link
+from controlplane_schemas import wire
+from controlplane_schemas.events.keeper import KeeperOrders
+from controlplane_schemas.events.nodes import PartReport
+
+_ANSWER_FENCES_SECONDS = 600.0
+_REPORTS_AN_EVENT = 500
+
+
+class Keeper:
+    def __init__(self, node: str, estate: Estate) -> None:
+        self._estate = estate
+        self._loop = asyncio.get_running_loop()
+        self._loop.set_exception_handler(self._on_exception)
+        children, self._streams = Children(), Streams()
+        sweeper = Sweeper(children, estate.token, self._warn)
+        self._services = Services(node, children, sweeper, self._streams, self._transmit, self._on_change)
+        self._link: Link | None = None
+        self._parts: dict[int, Part] = {}
+        self._slots: dict[int, list[Part]] = {}
+        """The parts that have not ended, in the order in which they run."""
+        self._changed: dict[int, Part] = {}
+        self._wake = asyncio.Event()
+
+    async def run(self, listener: socket.socket) -> None:
+        """Serve one agent after another. Return when there is none, and nothing is running."""
+        listener.setblocking(False)
+        while connection := await self._next_agent(listener):
+            _, link = await self._loop.create_unix_connection(lambda: Link(self._receive), sock=connection)
+            self._link = link
+            held = [*self._estate.reports, *self._parts]
+            link.send(
+                {"type": "keeper.hello", "held": held, "reports": self._reports(), "crashed": self._estate.crashed}
+            )
+            await link.closed.wait()
+            self._link = None
+        listener.close()
+        self._estate.leave(self._reports())
+
+    async def _next_agent(self, listener: socket.socket) -> socket.socket | None:
+        leave_at: float | None = None
+        self._loop.add_reader(listener, self._wake.set)
+        try:
+            while True:
+                self._wake.clear()
+                try:
+                    return listener.accept()[0]
+                except BlockingIOError:
+                    pass
+                if not self._slots:
+                    if leave_at is None and any(part.answers_for_others for part in self._parts.values()):
+                        leave_at = self._loop.time() + _ANSWER_FENCES_SECONDS
+                        self._loop.call_at(leave_at + 0.01, self._wake.set)
+                    if leave_at is None or self._loop.time() >= leave_at:
+                        return None
+                await self._wake.wait()
+        finally:
+            self._loop.remove_reader(listener)
+
+    def _reports(self) -> list[PartReport]:
+        return [*self._estate.reports.values(), *filter(None, (part.report() for part in self._parts.values()))]
+
+    def _receive(self, link: Link, body: bytes) -> None:
+        envelope = wire.decode(body)
+        for event in envelope["events"]:
+            match event["type"]:
+                case "keeper.orders":
+                    self._take_orders(event)
+                case "output.read" | "input.write":
+                    self._streams.serve(event, envelope["cluster"], lambda reply: link.relay(reply, to=envelope["to"]))
+                case "keeper.bury":
+                    self._estate.bury(event["reports"])
+                case "keeper.ping":
+                    self._flush()
+                    link.send(event)
+                case _ if part := self._parts.get(event.get("launch")):
+                    part.bootstrap.receive(event)
+
+    def _take_orders(self, orders: KeeperOrders) -> None:
+        directives = list(orders.get("directives", ()))
+        slots = set()
+        if work := orders.get("work"):
+            for launch in work["launches"]:
+                if launch["id"] not in self._parts and launch["id"] not in self._estate.reports:
+                    part = self._parts[launch["id"]] = Part(self._services, orders["cluster"], work, launch)
+                    self._slots.setdefault(part.slot, []).append(part)
+                    slots.add(part.slot)
+                if "directive" in launch:
+                    directives.append(launch["directive"])
+        for directive in directives:
+            if directive["launch"] in self._parts:
+                self._parts[directive["launch"]].direct(directive)
+        for slot in slots:
+            self._advance(slot)
+        for forgotten in orders.get("forget", ()):
+            self._estate.reports.pop(forgotten, None)
+            if forgotten in self._parts and self._parts[forgotten].phase in ("ended", "returned"):
+                self._parts.pop(forgotten).forget()
+
+    def _advance(self, slot: int) -> None:
+        """Start all steps of the slot's first allocation."""
+        chain = self._slots.get(slot, [])
+        for part in chain:
+            if part.phase == "queued" and part.allocation == chain[0].allocation:
+                part.start()
+
+    def _on_change(self, part: Part) -> None:
+        if not self._changed:
+            self._loop.call_soon(self._flush)
+        self._changed[part.id] = part
+        if part.phase in ("ended", "returned"):
+            self._slots[part.slot].remove(part)
+            if not self._slots[part.slot]:
+                del self._slots[part.slot]
+                self._wake.set()
+
+    def _flush(self) -> None:
+        # Successors start only here, so that all directives of one order have been applied first.
+        changed, self._changed = list(self._changed.values()), {}
+        for part in changed:
+            self._advance(part.slot)
+        reports = [report for part in changed if (report := part.report())]
+        if self._link:
+            for start in range(0, len(reports), _REPORTS_AN_EVENT):
+                self._link.send({"type": "keeper.report", "reports": reports[start : start + _REPORTS_AN_EVENT]})
+            self._link.flush()
+
+    def _transmit(self, event: dict[str, Any], nodes: list[str]) -> None:
+        if self._link:
+            self._link.relay(event, to=nodes)
+
+    def _warn(self, message: str) -> None:
+        if self._link:
+            self._link.send({"type": "keeper.log", "message": message[-8000:]})
+
+    def _on_exception(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        error = context.get("exception")
+        if not isinstance(error, ConnectionError):
+            self._warn(context["message"] + "\n" + "".join(traceback.format_exception(error) if error else ()))

@@ -1,0 +1,146 @@
+"""Opens a step's files and starts its processes. This runs in a spawning thread, and touches nothing of the loop's."""
+
+import os
+import socket
+import subprocess
+import time
+from typing import NamedTuple
+
+from controlplane_agents.bootstrap.layout import Layout
+from controlplane_agents.keeper import outfiles
+from controlplane_agents.keeper.diagnosis import Attempt, StartError, diagnose
+from controlplane_agents.keeper.sweeper import MARKER
+from controlplane_schemas.causes import CLUSTER_FAULT
+from controlplane_schemas.events.jobs import JobSpec
+from controlplane_schemas.events.nodes import Launch
+from controlplane_schemas.frames import STDERR, STDOUT
+
+_DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
+_NULL = os.open(os.devnull, os.O_RDONLY)
+
+
+class Started(NamedTuple):
+    """A process, and the keeper's ends of its descriptors."""
+
+    rank: int
+    pid: int
+    time: float
+    pipes: dict[int, int]
+    """By stream."""
+    pmi: int
+    stdin: int | None
+
+
+class Launcher:
+    def __init__(self, spec: JobSpec, launch: Launch, layout: Layout, marker: str) -> None:
+        self._spec = spec
+        self._launch = launch
+        self._layout = layout
+        self._marker = marker
+        self._umask = spec.get("umask", 0o022)
+        self._patterns = {STDOUT: spec.get("output"), STDERR: spec.get("error") or spec.get("output")}
+        self._files: dict[str, int] = {}
+        self._paths: dict[tuple[int, int], str] = {}
+
+    @property
+    def shares_a_file_between_nodes(self) -> bool:
+        patterns = [pattern for pattern in self._patterns.values() if pattern]
+        return len(self._layout.nodes) > 1 and any(not outfiles.uses(pattern, "tN") for pattern in patterns)
+
+    def open_files(self) -> None:
+        layout, index = self._layout, self._launch.get("index")
+        names = outfiles.Names(layout.job, index, self._spec.get("name", ""), layout.node)
+        for stream, pattern in self._patterns.items():
+            if pattern is None:
+                continue
+            # Never wipe what an earlier step or attempt, or another element of the array, has written.
+            first = layout.step == 0 and self._launch.get("attempt", 1) == 1
+            truncate = first and (index is None or outfiles.uses(pattern, "ja"))
+            for rank in layout.ranks:
+                path = self._paths[rank, stream] = os.path.join(
+                    self._spec["cwd"], outfiles.expand(pattern, names, rank)
+                )
+                if path not in self._files:
+                    self._files[path] = self._open(path, truncate)
+
+    def _open(self, path: str, truncate: bool) -> int:
+        try:
+            return outfiles.open_for_output(path, truncate, self._umask)
+        except OSError as error:
+            missing = isinstance(error, FileNotFoundError)
+            why = f"the folder {os.path.dirname(path)} does not exist" if missing else error.strerror
+            raise StartError("bad_output", CLUSTER_FAULT, f"cannot write its output to {path}: {why}") from None
+
+    def close_files(self) -> None:
+        while self._files:
+            os.close(self._files.popitem()[1])
+
+    def start(self, local_rank: int) -> Started:
+        rank = self._layout.ranks[local_rank]
+        argv = self._layout.programs[self._layout.app_number(rank)]["argv"]
+        ours: list[int] = []
+        theirs: list[int] = []
+
+        def pair(kept: int, given: int) -> tuple[int, int]:
+            ours.append(kept)
+            theirs.append(given)
+            os.set_blocking(kept, False)
+            return kept, given
+
+        environment = self._environment(rank, local_rank)
+        try:
+            pipes = {stream: pair(*os.pipe()) for stream, pattern in self._patterns.items() if pattern is None}
+            ends = [
+                pipes[each][1] if each in pipes else self._files[self._paths[rank, each]] for each in self._patterns
+            ]
+            reads_input = rank == 0 and self._layout.step == 0 and self._spec.get("stdin")
+            feed, stdin = pair(*reversed(os.pipe())) if reads_input else (None, _NULL)
+            pmi, their_pmi = pair(*(end.detach() for end in socket.socketpair()))
+            environment["PMI_FD"] = str(their_pmi)
+            began = time.monotonic()
+            process = subprocess.Popen(
+                argv,
+                stdin=stdin,
+                stdout=ends[0],
+                stderr=ends[1],
+                cwd=self._spec["cwd"],
+                env=environment,
+                pass_fds=(their_pmi,),
+                start_new_session=True,
+                umask=self._umask,
+            )
+        except (OSError, ValueError) as error:
+            for descriptor in ours:
+                os.close(descriptor)
+            if isinstance(error, OSError):
+                raise diagnose(error, Attempt(argv[0], self._spec["cwd"], environment["PATH"])) from None
+            raise StartError("invalid", CLUSTER_FAULT, f"could not be started: {error}") from None
+        finally:
+            for descriptor in theirs:
+                os.close(descriptor)
+        process.returncode = 0  # Or subprocess would reap it behind the keeper's back.
+        return Started(rank, process.pid, began, {stream: kept for stream, (kept, _) in pipes.items()}, pmi, feed)
+
+    def _environment(self, rank: int, local_rank: int) -> dict[str, str]:
+        layout, launch = self._layout, self._launch
+        environment = {
+            "PATH": _DEFAULT_PATH,
+            **self._spec.get("env", {}),
+            "PWD": self._spec["cwd"],
+            MARKER: self._marker,
+            "CPLANE_JOB_ID": str(layout.job),
+            "CPLANE_STEP_ID": str(layout.step),
+            "CPLANE_RANK": str(rank),
+            "CPLANE_SIZE": str(layout.size),
+            "CPLANE_LOCAL_RANK": str(local_rank),
+            "CPLANE_NODE": layout.node,
+            "CPLANE_ATTEMPT": str(launch.get("attempt", 1)),
+            "PMI_RANK": str(rank),
+            "PMI_SIZE": str(layout.size),
+            "MPIR_CVAR_PMI_VERSION": "1",
+        }
+        environment.pop("CPLANE_BROKER", None)
+        environment.pop("CPLANE_ARRAY_INDEX", None)
+        if "index" in launch:
+            environment["CPLANE_ARRAY_INDEX"] = str(launch["index"])
+        return environment

@@ -1,0 +1,107 @@
+"""Moves one allocation's output from its tasks' pipes to the spool, no faster than an attached client reads."""
+
+import asyncio
+import fcntl
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+from controlplane_agents.keeper.spool import SpoolFull, SpoolWriter
+from controlplane_schemas.limits import KIB, MIB
+
+_READ_BYTES = 256 * KIB
+_WINDOW_BYTES = 8 * MIB
+_READER_GONE_SECONDS = 60.0
+
+
+class Source(NamedTuple):
+    step: int
+    rank: int
+    stream: int
+    on_full: Callable[[SpoolFull], None]
+
+
+class Output:
+    def __init__(self, spool: SpoolWriter, paced: bool, on_growth: Callable[[], None]) -> None:
+        self.spool = spool
+        self.users = 0
+        self._paced = paced
+        self._on_growth = on_growth
+        self._loop = asyncio.get_running_loop()
+        self._sources: dict[int, Source] = {}
+        self._delivered = 0
+        self._patience: asyncio.TimerHandle | None = None
+        """Runs while the pipes are left unread."""
+        self._full = False
+
+    def add(self, pipe: int, source: Source) -> None:
+        self._sources[pipe] = source
+        if self._patience is None:
+            self._loop.add_reader(pipe, self._on_readable, pipe)
+
+    def _on_readable(self, pipe: int) -> None:
+        if self._move(pipe) == 0:
+            self._remove(pipe)
+        elif self._paced and self.spool.end - self._delivered > _WINDOW_BYTES:
+            for each in self._sources:
+                self._loop.remove_reader(each)
+            self._wait_for_reader()
+
+    def _move(self, pipe: int) -> int | None:
+        """How many bytes were taken: 0 at the end, None if there are none now."""
+        try:
+            data = os.read(pipe, _READ_BYTES)
+        except BlockingIOError:
+            return None
+        if data and not self._full:
+            step, rank, stream, on_full = self._sources[pipe]
+            try:
+                self.spool.write(step, rank, stream, data)
+            except SpoolFull as error:
+                self._full = True
+                on_full(error)
+            self._on_growth()
+        return len(data)
+
+    def _remove(self, pipe: int) -> None:
+        self._loop.remove_reader(pipe)
+        del self._sources[pipe]
+        os.close(pipe)
+
+    def drain(self, step: int) -> None:
+        """Take what a step's pipes hold, and close them, even if some other process has the far end open."""
+        for pipe in [pipe for pipe, source in self._sources.items() if source.step == step]:
+            left = fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)
+            while left > 0 and (moved := self._move(pipe)):
+                left -= moved
+            self._remove(pipe)
+
+    def acknowledge(self, offset: int) -> None:
+        """The attached client has received everything before `offset`."""
+        self._paced = True
+        self._delivered = max(self._delivered, offset)
+        self.spool.discard_before(offset)
+        if self._patience and self.spool.end - self._delivered <= _WINDOW_BYTES:
+            self._resume()
+        elif self._patience:
+            self._wait_for_reader()
+
+    def _wait_for_reader(self) -> None:
+        if self._patience:
+            self._patience.cancel()
+        self._patience = self._loop.call_later(_READER_GONE_SECONDS, self._stop_pacing)
+
+    def _stop_pacing(self) -> None:
+        self._paced = False
+        self._resume()
+
+    def _resume(self) -> None:
+        if self._patience:
+            self._patience.cancel()
+            self._patience = None
+        for pipe in self._sources:
+            self._loop.add_reader(pipe, self._on_readable, pipe)
+
+    def close(self) -> None:
+        self._resume()
+        self.spool.close()

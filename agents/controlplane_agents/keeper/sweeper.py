@@ -1,0 +1,171 @@
+"""Finds every descendant of a task, however it has detached itself, and ends it with its job."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import psutil
+
+from controlplane_agents.keeper.children import Children
+
+MARKER = "CPLANE_TASK"
+"""In each task's environment: its keeper's token and its launch."""
+
+_SCAN_PAUSE_SECONDS = 0.02
+_UNKILLABLE_SECONDS = 10.0
+
+
+class Found(NamedTuple):
+    pid: int
+    parent: int
+    group: int
+    session: int
+
+
+class _Sweep(NamedTuple):
+    kill_at: float
+    done: Callable[[], None]
+
+
+def living_processes() -> Iterator[Found]:
+    for pid in psutil.pids():
+        try:
+            with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+                fields = file.read().rpartition(b")")[2].split(maxsplit=18)
+        except OSError:
+            continue
+        # A process whose first thread has ended reads as a zombie while its others run.
+        if fields and (fields[0] != b"Z" or fields[17] != b"1"):
+            yield Found(pid, int(fields[1]), int(fields[2]), int(fields[3]))
+
+
+def marker_of(pid: int) -> str:
+    try:
+        return psutil.Process(pid).environ().get(MARKER, "")
+    except (psutil.Error, OSError):
+        return ""
+
+
+def send_signal(target: int, number: int) -> None:
+    """To a process, or to a group if `target` is negative."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(target, number)
+
+
+def _with_descendants(roots: list[Found], by_parent: dict[int, list[Found]]) -> list[Found]:
+    family = list(roots)
+    for process in family:
+        family += by_parent.pop(process.pid, ())
+    return family
+
+
+def _by_parent(processes: list[Found]) -> dict[int, list[Found]]:
+    by_parent: dict[int, list[Found]] = {}
+    for process in processes:
+        by_parent.setdefault(process.parent, []).append(process)
+    return by_parent
+
+
+def tasks_of_dead_keeper(token: str) -> set[int]:
+    """Those that carry its marker, all that share a session with one, and their descendants."""
+    processes = list(living_processes())
+    sessions = {each.session for each in processes if marker_of(each.pid).startswith(f"{token}.")}
+    roots = [each for each in processes if each.session in sessions]
+    return {each.pid for each in _with_descendants(roots, _by_parent(processes))}
+
+
+class Sweeper:
+    """Reading all of /proc is slow, so it happens only when orphans exist or a job is stopped, and for all at once."""
+
+    def __init__(self, children: Children, token: str, warn: Callable[[str], None]) -> None:
+        self._children = children
+        self._token = token
+        self._warn = warn
+        self._loop = asyncio.get_running_loop()
+        self._sessions: dict[int, list[int]] = {}
+        """For each running launch, the pids of its tasks, which are also their sessions and groups."""
+        self._suspects: dict[int, set[int]] = {}
+        """For each orphan, the launches that it may have come from."""
+        self._signals: list[tuple[int, int]] = []
+        self._sweeps: dict[int, _Sweep] = {}
+        self._next_scan: asyncio.TimerHandle | None = None
+        self._last_scan = 0.0
+
+    def begin(self, launch: int) -> list[int]:
+        """The list to which the launch must add the pid of each task."""
+        return self._sessions.setdefault(launch, [])
+
+    def marker(self, launch: int) -> str:
+        return f"{self._token}.{launch}"
+
+    def signal_others(self, launch: int, number: int) -> None:
+        """Signal the descendants that have left their task's process group."""
+        self._signals.append((launch, number))
+        self._schedule()
+
+    def finish(self, launch: int, kill_at: float, done: Callable[[], None]) -> None:
+        """The tasks have ended. Call `done` once what they left behind has too, killing it at `kill_at`."""
+        if self._children.has_orphans():
+            self._sweeps[launch] = _Sweep(kill_at, done)
+            self._schedule()
+        else:
+            self._sweeps.pop(launch, None)
+            del self._sessions[launch]
+            done()
+
+    def _schedule(self) -> None:
+        if self._next_scan is None:
+            self._next_scan = self._loop.call_at(self._last_scan + _SCAN_PAUSE_SECONDS, self._scan)
+
+    def _scan(self) -> None:
+        self._next_scan = None
+        families = self._families()
+        now = self._last_scan = self._loop.time()
+        signals, self._signals = self._signals, []
+        for launch, number in signals:
+            groups = set(self._sessions.get(launch, ()))
+            for process in families.get(launch, ()):
+                if process.group not in groups:
+                    send_signal(process.pid, number)
+        for launch, sweep in list(self._sweeps.items()):
+            family = families.get(launch, [])
+            if now >= sweep.kill_at:
+                for process in family:
+                    send_signal(process.pid, signal.SIGKILL)
+            if family and now < sweep.kill_at + _UNKILLABLE_SECONDS:
+                continue
+            if family:
+                self._warn(f"process {family[0].pid} of launch {launch} cannot be killed")
+            del self._sweeps[launch], self._sessions[launch]
+            sweep.done()
+        if self._sweeps:
+            self._schedule()
+
+    def _families(self) -> dict[int, list[Found]]:
+        by_parent = _by_parent(list(living_processes()))
+        launch_of = {pid: launch for launch, pids in self._sessions.items() for pid in pids}
+        roots: dict[int, list[Found]] = {}
+        suspects: dict[int, set[int]] = {}
+        for child in by_parent.get(os.getpid(), ()):
+            if child.session in launch_of:
+                owner = launch_of[child.session]
+            elif child.pid in self._children.watched:
+                continue  # A helper of the keeper's own.
+            else:
+                possible = suspects[child.pid] = self._suspects_of(child.pid) & self._sessions.keys()
+                # One that cannot be told apart lives until the last job that may have started it ends.
+                if not possible or (len(possible) > 1 and not possible <= self._sweeps.keys()):
+                    continue
+                owner = max(possible)
+            roots.setdefault(owner, []).append(child)
+        self._suspects = suspects
+        return {launch: _with_descendants(found, by_parent) for launch, found in roots.items()}
+
+    def _suspects_of(self, pid: int) -> set[int]:
+        if len(known := self._suspects.get(pid, set())) == 1:
+            return known
+        token, _, launch = marker_of(pid).partition(".")
+        return {int(launch)} if token == self._token and launch.isdecimal() else known or set(self._sessions)
