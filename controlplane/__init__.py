@@ -1,1 +1,37 @@
 """A cluster control plane on RabbitMQ. Each public name is imported when it is first used, to keep commands quick."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from controlplane.client.client import Client as Client
+    from controlplane.client.results import ClusterEvent as ClusterEvent
+    from controlplane.client.results import Completed as Completed
+    from controlplane.client.results import Job as Job
+    from controlplane.client.results import JobDetail as JobDetail
+    from controlplane.client.results import Node as Node
+    from controlplane.client.results import Output as Output
+    from controlplane.client.results import Status as Status
+    from controlplane.errors import ControlPlaneError as ControlPlaneError
+    from controlplane.errors import Refused as Refused
+    from controlplane.errors import Unreachable as Unreachable
+    from controlplane.errors import UsageError as UsageError
+
+_NAMES = {
+    "controlplane.client.client": "Client",
+    "controlplane.client.results": "ClusterEvent Completed Job JobDetail Node Output Status",
+    "controlplane.errors": "ControlPlaneError Refused Unreachable UsageError",
+}
+_MODULE_OF = {name: module for module, names in _NAMES.items() for name in names.split()}
+
+
+def __dir__() -> list[str]:
+    return sorted(_MODULE_OF)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'controlplane' has no attribute {name!r}")
+        return getattr(importlib.import_module(_MODULE_OF[name]), name)

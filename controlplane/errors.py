@@ -1,8 +1,13 @@
 """The errors that the Client raises. Each message gives the cause and, where there is one, the remedy."""
 
+from collections.abc import Sequence
+
 
 class ControlPlaneError(Exception):
     """The base of them all."""
+
+    submitted: Sequence[int] = ()
+    """After `submit_many`: the jobs that were accepted all the same."""
 
 
 class UsageError(ControlPlaneError, ValueError):

@@ -109,7 +109,7 @@ class MemoryBus:
     def publish(self, exchange: str, keys: Sequence[str], body: bytes, reply_to: str | None = None) -> None:
         if self._fault():
             return
-        message = Message(exchange, self.account, reply_to, body)
+        message = Message(exchange, keys[0], self.account, reply_to, body)
         queues = self._broker.route(exchange, keys)
         for queue in queues:
             self._loop.call_soon(queue.holder._hand_over, queue.deliver, message)

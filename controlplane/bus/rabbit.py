@@ -274,7 +274,9 @@ class RabbitBus:
 
 def _message(method: Any, properties: Any, body: bytes) -> Message:
     account = properties.user_id
-    return Message(method.exchange, account if isinstance(account, str) else None, properties.reply_to, body)
+    return Message(
+        method.exchange, method.routing_key, account if isinstance(account, str) else None, properties.reply_to, body
+    )
 
 
 def _root_cause(error: BaseException) -> str:

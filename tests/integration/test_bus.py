@@ -133,8 +133,8 @@ def test_a_message_names_its_senders_account_and_reply_address(network):
         return [await inbox.get(), await inbox.get()]
 
     assert network.run(scenario()) == [
-        Message(COMMANDS, "alice", "token", b"1"),
-        Message(COMMANDS, "alice", None, b"2"),
+        Message(COMMANDS, "k", "alice", "token", b"1"),
+        Message(COMMANDS, "k", "alice", None, b"2"),
     ]
 
 
@@ -182,7 +182,7 @@ def test_only_an_unroutable_message_with_a_reply_address_comes_back(network):
         bus.publish(COMMANDS, ["nobody"], b"no reply address")
         bus.publish(COMMANDS, ["there"], b"routed", reply_to="token")
         bus.publish(COMMANDS, ["nobody"], b"lost", reply_to="token")
-        assert await returned.get() == Message(COMMANDS, bus.account, "token", b"lost")
+        assert await returned.get() == Message(COMMANDS, "nobody", bus.account, "token", b"lost")
 
     network.run(scenario())
 

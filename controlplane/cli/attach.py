@@ -1,0 +1,170 @@
+"""Joins this process's streams and signals to a job."""
+
+import contextlib
+import errno
+import os
+import signal
+import time
+from typing import Any
+
+from controlplane.cli.terminal import say
+from controlplane.cli.writer import Writer
+from controlplane.client.follower import Follower
+from controlplane.client.lines import Lines
+from controlplane.client.results import Job
+from controlplane.client.sender import InputSender
+from controlplane.client.session import Call, Session
+from controlplane.errors import Refused
+from controlplane_schemas.causes import CLUSTER_FAULT
+
+_QUIET_REASONS = ("running", "queued", "ending")
+_LAST_OUTPUT_SECONDS = 2.0
+
+
+def has_input() -> bool:
+    return not os.path.samestat(os.fstat(0), os.stat(os.devnull))
+
+
+def outcome(job: Job) -> int:
+    if job.state != "completed":
+        verb = {"timeout": "timed out", "failed": "failed"}.get(job.state, f"was {job.state}")
+        detail = job.message.removeprefix(job.state)
+        say(f"job {job.label} {verb}{detail if detail != job.message or not detail else f': {detail}'}")
+    return job.exit_code or 0
+
+
+class Viewer:
+    """Prints a follower's output in whole lines."""
+
+    def __init__(self, session: Session, label: bool) -> None:
+        self.session = session
+        self.wake, self.waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.writer = Writer(self.waker)
+        self._label = label
+        self._lines: Lines | None = None
+        self._reason = ""
+
+    def wait(self, *watch: int) -> set[int]:
+        due = self._lines.next_due - time.monotonic() if self._lines and self.writer.has_room else 1.0
+        ready = self.session.pump(min(1.0, due), [self.wake, *watch])
+        if self.wake in ready:
+            os.read(self.wake, 4096)
+        return ready
+
+    def show(self, follower: Follower, explain_waits: bool) -> None:
+        had_room = self.writer.has_room
+        outputs, job, now = follower.advance(had_room), follower.job, time.monotonic()
+        if job is None:
+            return
+        if self._lines is None:
+            alone = job.ntasks == 1 and job.elements is None
+            self._lines = Lines(self.writer.add, self._label, alone, job.ntasks > 1)
+        for output in outputs:
+            self._lines.feed(output, now)
+        if not had_room:
+            self._lines.postpone(now)
+        self._lines.flush(None if follower.done else now)
+        self.writer.submit()
+        if explain_waits and job.ended is None and job.reason not in (*_QUIET_REASONS, self._reason):
+            say(f"job {job.label} is waiting: {job.message}")
+        self._reason = job.reason
+
+    def finished(self, follower: Follower) -> bool:
+        return follower.done and self.writer.idle
+
+
+class Attachment:
+    """`cplane run`. The job ends when this process is told to, or when its reader leaves."""
+
+    def __init__(self, session: Session, label: bool) -> None:
+        self._session = session
+        self._viewer = Viewer(session, label)
+        self._signals: list[int] = []
+        self._signals_seen = 0
+        self._cancel: Call | None = None
+        self._leave_at = float("inf")
+        signal.set_wakeup_fd(self._viewer.waker, warn_on_full_buffer=False)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda received, _: self._signals.append(received))
+        signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+
+    def run(self, submission: dict[str, Any]) -> int:
+        job_id = self._submit(submission)
+        if job_id is None:
+            return 128 + self._signals[0]
+        viewer = self._viewer
+        follower = Follower(self._session, job_id, None, follow=True, attached=True)
+        sender = InputSender(self._session, follower) if submission["spec"]["stdin"] else None
+        while not viewer.finished(follower):
+            if not self._react(job_id, follower.job):
+                return 128 + self._signals[0]
+            reading = sender and sender.room and follower.first_rank and _in_foreground()
+            ready = viewer.wait(*([0] if reading else ()))
+            if sender and reading and 0 in ready:
+                _read_input(sender)
+            viewer.show(follower, explain_waits=True)
+            if sender:
+                sender.advance()
+        return self._exit_code(follower)
+
+    def _submit(self, submission: dict[str, Any]) -> int | None:
+        call = self._session.start(submission)
+        while not call.done:
+            if self._signals and not call.unanswered:
+                return None
+            if len(self._signals) > 1:
+                raise self._session.unreachable(call)
+            self._viewer.wait()
+        return int(call.result()["job"])
+
+    def _react(self, job_id: int, job: Job | None) -> bool:
+        """Pass signals on as cancels. False when it is time to leave without the rest of the output."""
+        if self._viewer.writer.error and not self._signals:
+            self._signals.append(signal.SIGPIPE)
+        count, is_over = len(self._signals), job is not None and job.ended is not None
+        if count > self._signals_seen:
+            if count > 2 and not is_over:
+                say(f"leaving job {job_id} behind; check on it with `cplane show {job_id}`")
+            if count > 2 or (is_over and count > 1):
+                return False
+            self._signals_seen = count
+            first = signal.SIGINT if self._signals[0] == signal.SIGINT else signal.SIGTERM
+            request = {"type": "job.cancel", "job": job_id, "signal": int(first if count == 1 else signal.SIGKILL)}
+            self._cancel = self._session.start(request)
+        if self._cancel and self._cancel.error and not isinstance(self._cancel.error, Refused):
+            say(f"job {job_id} may still be running; end it with `cplane cancel {job_id}`")
+            raise self._cancel.error
+        if count and is_over:
+            self._leave_at = min(self._leave_at, time.monotonic() + _LAST_OUTPUT_SECONDS)
+        return time.monotonic() < self._leave_at
+
+    def _exit_code(self, follower: Follower) -> int:
+        assert follower.job
+        error = self._viewer.writer.error
+        if isinstance(error, BrokenPipeError):
+            return 128 + signal.SIGPIPE
+        if error:
+            say(f"cannot write the output: {error.strerror}; `cplane logs {follower.job.id}` has it")
+            return 1
+        code = outcome(follower.job)
+        for gap in follower.gaps:
+            say(str(gap))
+        return code or (CLUSTER_FAULT if follower.gaps else 0)
+
+
+def _in_foreground() -> bool:
+    """A background process that reads its terminal would be stopped, or take the shell's input."""
+    with contextlib.suppress(OSError):
+        return os.tcgetpgrp(0) == os.getpgrp()
+    return True
+
+
+def _read_input(sender: InputSender) -> None:
+    try:
+        sender.add(os.read(0, sender.room))
+    except OSError as error:
+        if error.errno != errno.EAGAIN and _in_foreground():
+            if error.errno not in (errno.EBADF, errno.EIO):
+                say(f"cannot read the input: {error.strerror}")
+            sender.add(b"")

@@ -1,0 +1,85 @@
+"""Finds the command, runs it, and turns every expected failure into a line or two."""
+
+import importlib
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from controlplane.cli.terminal import say
+from controlplane.errors import ControlPlaneError, UsageError
+
+COMMANDS = {
+    "run": ("launch", "run a job, and stream its output back"),
+    "submit": ("launch", "queue a job, and print its id"),
+    "wait": ("jobs", "wait for jobs to end"),
+    "logs": ("launch", "print a job's output"),
+    "jobs": ("jobs", "list jobs"),
+    "show": ("jobs", "explain one job"),
+    "cancel": ("jobs", "end jobs"),
+    "signal": ("jobs", "send a signal to a job's tasks"),
+    "nodes": ("cluster", "list the nodes, or remove one"),
+    "status": ("cluster", "sum up the cluster"),
+    "events": ("cluster", "print the cluster's events"),
+    "serve": ("services", "run the manager or a gateway"),
+    "agent": ("services", "make this machine a node"),
+    "local": ("local", "start or stop the embedded cluster"),
+}
+"""Each with its module in this package, which is imported only when needed."""
+
+
+def _overview() -> str:
+    lines = [f"  {name:<8} {summary}" for name, (_, summary) in COMMANDS.items()]
+    closing = (
+        "With no --broker or CPLANE_BROKER, a private cluster on this machine serves. See `cplane COMMAND --help`."
+    )
+    return "\n".join(["usage: cplane [--broker URL] COMMAND ...", "", *lines, "", closing])
+
+
+def _dispatch(arguments: list[str]) -> int:
+    leading: list[str] = []
+    while arguments and arguments[0].partition("=")[0] == "--broker":
+        taken = 1 if "=" in arguments[0] else 2
+        leading, arguments = leading + arguments[:taken], arguments[taken:]
+    if not arguments:
+        print(_overview(), file=sys.stderr)
+        return 2
+    name, *rest = arguments
+    if name == "help" and rest:
+        name, rest = rest[0], ["--help"]
+    if name in ("-h", "--help", "help"):
+        print(_overview())
+        return 0
+    if name == "--version":
+        from importlib.metadata import version
+
+        print(f"cplane {version('controlplane')}")
+        return 0
+    if name not in COMMANDS:
+        from difflib import get_close_matches
+
+        close = get_close_matches(name, COMMANDS, 1)
+        raise UsageError(f"there is no command {name!r}; " + (f"did you mean {close[0]}?" if close else "see --help"))
+    module = importlib.import_module(f"controlplane.cli.{COMMANDS[name][0]}")
+    return int(getattr(module, name)(leading + rest))
+
+
+def main() -> NoReturn:
+    for descriptor in range(3):  # Or the first socket would take the number of a closed stream.
+        if not os.path.lexists(f"/proc/self/fd/{descriptor}"):
+            os.open(os.devnull, os.O_RDWR)
+    try:
+        code = _dispatch(sys.argv[1:])
+        if sys.stdout:
+            sys.stdout.flush()
+    except ControlPlaneError as error:
+        say(str(error))
+        code = 2 if isinstance(error, UsageError) else 1
+    except BrokenPipeError:
+        code = 128 + signal.SIGPIPE
+    except OSError as error:
+        say(f"{error.filename or 'cannot go on'}: {error.strerror or error}")
+        code = 1
+    except KeyboardInterrupt:
+        code = 128 + signal.SIGINT
+    os._exit(code)  # Tearing the interpreter down would take a tenth of a short command's time.

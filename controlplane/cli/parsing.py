@@ -1,0 +1,57 @@
+"""The argument parser that every command starts from."""
+
+import argparse
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
+
+from controlplane.cli.terminal import say
+from controlplane.client.client import Client
+from controlplane.errors import UsageError
+
+_Value = TypeVar("_Value")
+
+
+def _formatter(prog: str) -> argparse.HelpFormatter:
+    # With a fixed width, argparse does not import shutil.
+    return argparse.HelpFormatter(prog, max_help_position=34, width=110)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str, usage: str | None = None) -> None:
+        super().__init__(f"cplane {command}", usage, description, formatter_class=_formatter, allow_abbrev=False)
+        self.add_argument("--broker", metavar="URL", help="amqp://..., amqps://... or unix:PATH")
+
+    def add_json(self) -> None:
+        self.add_argument("--json", action="store_true", help="print JSON")
+
+    def takes_value(self, option: str) -> bool:
+        action = self._option_string_actions.get(option)
+        return action is not None and action.nargs != 0
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see `{self.prog} --help`")
+
+
+def checked(parse: Callable[[str], _Value]) -> Callable[[str], _Value]:
+    """An argparse type that keeps the parser's own message."""
+
+    def convert(text: str) -> _Value:
+        try:
+            return parse(text)
+        except UsageError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+def count(highest: int, lowest: int = 1) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not (text.isdecimal() and len(text) < 20 and lowest <= int(text) <= highest):
+            raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a whole number from {lowest} to {highest:,}")
+        return int(text)
+
+    return convert
+
+
+def client_for(options: argparse.Namespace) -> Client:
+    return Client(options.broker, notify=say)

@@ -1,0 +1,74 @@
+"""`serve` and `agent`."""
+
+import re
+
+from controlplane import settings
+from controlplane.cli.parsing import Parser, checked, count
+from controlplane.errors import UsageError
+from controlplane.units import parse_time
+from controlplane_schemas.limits import MAX_CPUS
+from controlplane_schemas.names import NODE_NAME, NODE_NAME_RULE
+
+_COMPONENTS = ("manager", "gateway")
+_SHORTEST_LOST_AFTER = 10
+
+
+def serve(words: list[str]) -> int:
+    parser = Parser("serve", "Run components of the head. A second manager stands by until the first is gone.")
+    add = parser.add_argument
+    add("components", nargs="*", metavar="COMPONENT", help="manager (the default) or gateway")
+    add("--socket", metavar="PATH", help="the gateway's socket (default: gateway.sock in CPLANE_HOME)")
+    add("--admin", action="append", default=[], metavar="USER", help="may act on all jobs; may be repeated")
+    add(
+        "--gateway-account", action="append", default=[], metavar="NAME", help="a broker account that may act for users"
+    )
+    add(
+        "--lost-after",
+        type=checked(parse_time),
+        default="5m",
+        metavar="TIME",
+        help="give up a silent node's tasks (5m)",
+    )
+    flags = parser.parse_intermixed_args(words)
+    components = flags.components or ["manager", *(["gateway"] if flags.socket else ())]
+    if unknown := set(components) - set(_COMPONENTS):
+        parser.error(f"there is no component {min(unknown)!r}; there are {', '.join(_COMPONENTS)}")
+    if flags.socket and "gateway" not in components:
+        parser.error("--socket is for the gateway, which is not among the components")
+    if flags.lost_after < _SHORTEST_LOST_AFTER:
+        parser.error(f"--lost-after must be at least {_SHORTEST_LOST_AFTER}s")
+    from controlplane.daemons import serve as daemon
+
+    options = daemon.ServeOptions(components, flags.socket, flags.admin, flags.gateway_account, flags.lost_after)
+    daemon.serve(settings.load(flags.broker).broker, options)
+    return 0
+
+
+def _node_name(text: str) -> str:
+    if not re.fullmatch(NODE_NAME, text):
+        raise UsageError(f"a node's name {NODE_NAME_RULE}")
+    return text
+
+
+def agent(words: list[str]) -> int:
+    parser = Parser("agent", "Make this machine a node. Its tasks go on if the agent stops, and the next adopts them.")
+    add = parser.add_argument
+    add("--name", type=checked(_node_name), help="default: the short host name")
+    add("--cpus", type=count(MAX_CPUS), metavar="N", help="default: those that this process may use")
+    add("--run-as", metavar="USER", help="as root: run all tasks as USER, not as their owners")
+    add("--allow-user", action="append", default=[], metavar="USER", help="serve this owner too; may be repeated")
+    add("--manager-account", metavar="NAME", help="whose orders to take (default: the first manager's)")
+    flags = parser.parse_args(words)
+    from controlplane.daemons.agent import run_agent
+    from controlplane.daemons.running import default_node_name, usable_cpus
+    from controlplane_agents.agent.core import NodeSpec
+    from controlplane_agents.agent.run_as import RunAs
+
+    run_as = RunAs(flags.run_as, frozenset(flags.allow_user))
+    try:
+        run_as.check()
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    spec = NodeSpec(flags.name or default_node_name(), flags.cpus or usable_cpus(), flags.manager_account)
+    run_agent(settings.load(flags.broker).broker, spec, run_as)
+    return 0

@@ -1,0 +1,223 @@
+"""The Client: every command of the CLI, with typed results."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal as signals
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self, Unpack
+
+from controlplane import settings
+from controlplane.bus.line import Line
+from controlplane.bus.socket_line import SocketLine
+from controlplane.client import embedded
+from controlplane.client.follower import Follower
+from controlplane.client.lines import Lines
+from controlplane.client.results import ClusterEvent, Completed, Job, JobDetail, Node, Output, Status, Task, build
+from controlplane.client.sender import InputSender
+from controlplane.client.session import FOREVER, Session
+from controlplane.client.spec import Command, JobOptions, Origin, build_spec
+from controlplane.errors import ControlPlaneError, UsageError
+from controlplane.units import parse_job_id, parse_signal
+
+JobId = int | str
+"""42, or "42_7" for one element of an array."""
+
+_CANCEL_SECONDS = 5.0
+
+
+def target(job: JobId) -> dict[str, Any]:
+    return dict(zip(("job", "index"), parse_job_id(job), strict=True))
+
+
+class Client:
+    """A connection to a cluster, made at the first call. Threads may share it: each gets a connection of its own.
+
+    With no `broker`, it uses `CPLANE_BROKER`, then the settings files, then the embedded cluster. `patience` is for how
+    many seconds an unanswered request is repeated. `notify` gets what the CLI would print on stderr meanwhile.
+    """
+
+    def __init__(
+        self,
+        broker: str | None = None,
+        *,
+        patience: float | None = None,
+        notify: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self._settings = settings.load(broker)
+        self._patience = self._settings.patience if patience is None else patience
+        self._notify = notify
+        self._sessions: dict[tuple[int, threading.Thread], Session] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        while self._sessions:
+            (process, _), session = self._sessions.popitem()
+            if process == os.getpid():
+                session.close()
+
+    @property
+    def session(self) -> Session:
+        key = (os.getpid(), threading.current_thread())
+        if key not in self._sessions:
+            for process, thread in list(self._sessions):
+                if (
+                    process == key[0]
+                    and not thread.is_alive()
+                    and (left := self._sessions.pop((process, thread), None))
+                ):
+                    left.close()
+            self._sessions[key] = Session(self._open_line, self._patience, self._notify)
+        return self._sessions[key]
+
+    def _open_line(self) -> Line:
+        broker = self._settings.broker
+        if broker is None and "CPLANE_TASK" in os.environ:
+            raise UsageError("inside a job, name the cluster with --broker: a job never starts an embedded cluster")
+        if broker is None:
+            return embedded.connect_or_start(self._notify)
+        if broker.startswith("unix:"):
+            return SocketLine(broker.removeprefix("unix:"))
+        from controlplane.bus.address import parse_address
+
+        address = parse_address(broker)
+        from controlplane.bus.kombu_line import KombuLine
+
+        return KombuLine(address)
+
+    def submission(self, command: Command, options: JobOptions, **extra: bool) -> dict[str, Any]:
+        return {"type": "job.submit", "spec": {**build_spec(command, options, Origin(self._settings.broker)), **extra}}
+
+    def submit(self, command: Command, **options: Unpack[JobOptions]) -> int:
+        """The job's id, once the job is durable."""
+        return int(self.session.call(self.submission(command, options))["job"])
+
+    def submit_many(self, commands: Iterable[Command], **options: Unpack[JobOptions]) -> list[int]:
+        """One job for each command, many at a time. After an error, its `submitted` lists the ids that were given."""
+        origin = Origin(self._settings.broker)
+        requests = [{"type": "job.submit", "spec": build_spec(command, options, origin)} for command in commands]
+        ids: list[int] = []
+        errors: list[ControlPlaneError] = []
+        for call in self.session.complete(request for request in requests if not errors):
+            if call.error:
+                errors.append(call.error)
+            else:
+                ids.append(call.result()["job"])
+        if errors:
+            errors[0].submitted = ids
+            raise errors[0]
+        return ids
+
+    def run(self, command: Command, *, input: bytes | None = None, **options: Unpack[JobOptions]) -> Completed:
+        """Run a job to its end, and collect its output. A job that fails is a result, not an error."""
+        session = self.session
+        job_id = session.call(self.submission(command, options, attached=True, stdin=input is not None))["job"]
+        follower = Follower(session, job_id, None, follow=True, attached=True)
+        sender, unsent = InputSender(session, follower), memoryview(input or b"")
+        collected: dict[str, list[bytes]] = {"stdout": [], "stderr": []}
+        lines = Lines(lambda stream, data: collected[stream].append(data), False, False, True)
+        try:
+            while not follower.done:
+                if input is not None and (room := sender.room):
+                    sender.add(bytes(unsent[:room]))
+                    unsent = unsent[room:]
+                sender.advance()
+                session.pump(0 if input is not None and sender.room else 1)
+                for output in follower.advance():
+                    lines.feed(output, 0)
+        except BaseException:
+            with contextlib.suppress(ControlPlaneError):
+                session.call({"type": "job.cancel", "job": job_id, "signal": int(signals.SIGINT)}, _CANCEL_SECONDS)
+            raise
+        finally:
+            follower.close()
+            sender.close()
+        if follower.gaps:
+            raise follower.gaps[0]
+        lines.flush()
+        assert follower.job
+        return Completed(follower.job, b"".join(collected["stdout"]), b"".join(collected["stderr"]))
+
+    def wait(self, job: JobId, timeout: float | None = None) -> Job:
+        """The job once it has ended. Raises TimeoutError after `timeout` seconds."""
+        return self.wait_many([job], timeout)[0]
+
+    def wait_many(self, jobs: Iterable[JobId], timeout: float | None = None, *, known: bool = False) -> list[Job]:
+        """Once the jobs are `known` to exist, as they are after a first answer, no outage is too long."""
+        requests = [{"type": "job.wait", **target(job)} for job in jobs]
+        until = FOREVER if timeout is None else time.monotonic() + timeout
+        ended: dict[int, Job] = {}
+        while waiting := [at for at in range(len(requests)) if at not in ended]:
+            replies = self.session.call_many((requests[at] for at in waiting), FOREVER if known else None, until)
+            for at, reply in zip(waiting, replies, strict=True):
+                if reply["job"]["ended"] is not None:
+                    ended[at] = build(Job, reply["job"])
+            known = True
+        return [ended[at] for at in range(len(requests))]
+
+    def logs(self, job: JobId, follow: bool = False) -> Iterator[Output]:
+        """What the job has written so far, or with `follow` all of it until the job ends."""
+        session = self.session
+        follower = Follower(session, *parse_job_id(job), follow=follow)
+        with contextlib.closing(follower):
+            while not follower.done:
+                session.pump()
+                yield from follower.advance()
+        if follower.gaps:
+            raise follower.gaps[0]
+
+    def iter_jobs(self, all: bool = False, own: bool = False) -> Iterator[Job]:
+        """Pending and running jobs by id, a page at a time; with `all`, those that have ended too."""
+        page: dict[str, Any] = {"more": True, "jobs": [{"id": 0}]}
+        while page["more"]:
+            page = self.session.call({"type": "job.list", "after": page["jobs"][-1]["id"], "ended": all, "own": own})
+            yield from (build(Job, view) for view in page["jobs"])
+
+    def jobs(self, all: bool = False, own: bool = False) -> list[Job]:
+        return list(self.iter_jobs(all, own))
+
+    def show(self, job: JobId) -> JobDetail:
+        reply = self.session.call({"type": "job.show", **target(job)})
+        tasks = [
+            Task(group["step"], rank, group["node"], code)
+            for group in reply["tasks"]
+            for rank, code in zip(group["ranks"], group["exit_codes"], strict=True)
+        ]
+        return JobDetail(build(Job, reply["job"]), reply["spec"], sorted(tasks, key=lambda task: task[:2]))
+
+    def cancel(self, job: JobId, signal: int | str = "TERM") -> None:
+        """Returns once the cancel is durable. `wait` tells when the tasks are gone."""
+        self.session.call({"type": "job.cancel", **target(job), "signal": parse_signal(signal)})
+
+    def signal(self, job: JobId, signal: int | str) -> None:
+        self.session.call({"type": "job.signal", **target(job), "signal": parse_signal(signal)})
+
+    def nodes(self) -> list[Node]:
+        return [build(Node, view) for view in self.session.call({"type": "node.list"})["nodes"]]
+
+    def remove_node(self, node: str) -> None:
+        self.session.call({"type": "node.remove", "node": node})
+
+    def status(self) -> Status:
+        return build(Status, self.session.call({"type": "cluster.status"})["status"])
+
+    def events(self, job: JobId | None = None, follow: bool = False, last: int | None = None) -> Iterator[ClusterEvent]:
+        """The cluster's public events, oldest first. `last` starts that many before the newest."""
+        number, index = (None, None) if job is None else parse_job_id(job)
+        request = {"type": "events.read", **({} if number is None else {"job": number})}
+        page = self.session.call(request if last is None else {**request, "last": last})
+        while True:
+            for event in page["events"]:
+                if index is None or event.get("index", index) == index:
+                    yield ClusterEvent(event.pop("seq"), event.pop("time"), event.pop("type"), event)
+            if not (follow or page["more"]):
+                return
+            page = self.session.call({**request, "after": page["after"], "hold": follow}, FOREVER if follow else None)

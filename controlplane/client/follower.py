@@ -1,0 +1,196 @@
+"""Reads a job's output from its nodes, while asking the manager where it is and when it ends."""
+
+import itertools
+import time
+from typing import Any
+
+from controlplane.client.results import Job, Output, build
+from controlplane.client.session import FOREVER, Call, Session
+from controlplane.errors import ControlPlaneError, Refused
+from controlplane_schemas.frames import STDOUT, split_frames
+from controlplane_schemas.limits import MAX_CHUNK_BYTES
+
+_READS_AT_ONCE = 32
+_LOST_NODE_SECONDS = 1.0
+_PATIENCE_AFTER_END = 10
+"""Times the usual patience: a node that holds the rest of the output may be restarting."""
+
+
+class _Reader:
+    """Of one allocation's spool on one node."""
+
+    def __init__(self, allocation: int, element: int | None, node: str) -> None:
+        self.allocation = allocation
+        self.element = element
+        self.node = node
+        self.offset = 0
+        self.ended = False
+        self.end: int | None = None
+        self.call: Call | None = None
+        self.partial_frame = b""
+        self.resting = False
+        """The node has refused. Ask again only once the allocation has ended."""
+
+
+class Follower:
+    """Call `advance` after each pump of the session, until `done`."""
+
+    def __init__(self, session: Session, job: int, index: int | None, follow: bool, attached: bool = False) -> None:
+        self.job: Job | None = None
+        self.files: list[str] = []
+        self.first_rank: tuple[int, str] | None = None
+        """The allocation and node of rank 0, once it is running."""
+        self.gaps: list[ControlPlaneError] = []
+        """Why some output could not be read."""
+        self._session = session
+        self._target = {"job": job, "index": index}
+        self._follow = follow
+        self._attached = attached
+        self._open: set[int] = set()
+        self._live: dict[tuple[int, str], _Reader] = {}
+        self._backlog: dict[tuple[int, str], _Reader] = {}
+        """Spools that are read to their end, in order."""
+        self._silent_nodes: set[str] = set()
+        self._locating: Call | None = session.start(
+            {"type": "output.locate", **self._target}, FOREVER if attached else None
+        )
+
+    @property
+    def done(self) -> bool:
+        return not (self._locating or self._live or self._backlog)
+
+    def advance(self, has_room: bool = True) -> list[Output]:
+        if self._locating and self._locating.done:
+            self._take_location(self._locating.result())
+        output: list[Output] = []
+        for key, reader in list(self._live.items()):
+            if self._step(reader, output, has_room):
+                del self._live[key]
+        if self._follow or not self._locating:
+            self._advance_backlog(output, has_room)
+        return output
+
+    def _advance_backlog(self, output: list[Output], has_room: bool) -> None:
+        while self._backlog:
+            key, reader = next(iter(self._backlog.items()))
+            if not self._step(reader, output, has_room):
+                break
+            del self._backlog[key]
+        for reader in itertools.islice(self._backlog.values(), 1, _READS_AT_ONCE):
+            if has_room and reader.call is None and reader.node not in self._silent_nodes:
+                self._ask(reader, MAX_CHUNK_BYTES)
+
+    def _take_location(self, located: dict[str, Any]) -> None:
+        self.job, self.files = build(Job, located["job"]), located["files"]
+        self._open = {spool["allocation"] for spool in located["spools"] if spool["state"] != "ended"}
+        for spool in located["spools"]:
+            if spool["state"] != "queued":
+                self._take_spool(spool)
+        for key, reader in list(self._live.items()):
+            if not reader.ended and reader.allocation not in self._open:  # It was given back, and never ran.
+                self._hang_up(self._live.pop(key))
+        self._locating = None
+        request = {"type": "output.locate", **self._target, "after": located["after"]}
+        if self._follow and (located["more"] or self.job.ended is None):
+            seen = {} if located["more"] else {"seen": located["revision"]}
+            self._locating = self._session.start({**request, **seen, "open": sorted(self._open)}, FOREVER)
+        elif located["more"]:
+            self._locating = self._session.start(request)
+        elif not self._follow:
+            self._backlog = dict(sorted(self._backlog.items(), key=lambda item: item[1].element or 0))
+
+    def _take_spool(self, spool: dict[str, Any]) -> None:
+        allocation, ended = spool["allocation"], spool["state"] == "ended"
+        for node, end in spool["ends"].items():
+            self.first_rank = self.first_rank or (allocation, node)
+            key = (allocation, node)
+            reader = self._live.get(key)
+            if reader is None and end == 0:
+                continue
+            if reader is None:
+                reader = _Reader(allocation, spool["index"], node)
+                (self._live if self._follow and not ended else self._backlog)[key] = reader
+            reader.ended, reader.end = ended, end
+            if ended and reader.call and not reader.call.done:
+                if end is None:
+                    self._hang_up(reader)
+                else:
+                    reader.call.give_up = time.monotonic() + self._patience(reader)
+
+    def _patience(self, reader: _Reader) -> float:
+        if reader.ended and reader.end is None:
+            return _LOST_NODE_SECONDS
+        if not self._follow:
+            return self._session.patience
+        return _PATIENCE_AFTER_END * self._session.patience if reader.ended else FOREVER
+
+    def _step(self, reader: _Reader, output: list[Output], has_room: bool) -> bool:
+        """Take the reader's reply if it has one, and ask for more. True once it has nothing more to give."""
+        call, waits = reader.call, self._follow and not reader.ended
+        if call and call.done:
+            reader.call = None
+            if call.error is None:
+                got_some = self._take_chunk(reader, call.result(), output)
+                if not got_some and call.request["limit"] and not call.request["hold"]:
+                    return self._end_early(reader)
+            elif waits and isinstance(call.error, Refused) and call.error.code == "unserved":
+                reader.resting = True
+            else:
+                self._note_gap(reader, call.error)
+                return True
+        if (reader.end is not None and reader.offset >= reader.end) or reader.node in self._silent_nodes:
+            self._hang_up(reader)
+            return True
+        if reader.call and has_room and not reader.call.request["limit"]:
+            self._hang_up(reader)
+        # An empty read tells the node that the attached client is slow, but still there.
+        if reader.call is None and not (waits and reader.resting) and (has_room or (self._attached and waits)):
+            self._ask(reader, MAX_CHUNK_BYTES if has_room else 0)
+        return False
+
+    def _ask(self, reader: _Reader, limit: int) -> None:
+        assert self.job
+        request = {"type": "output.read", "node": reader.node, "owner": self.job.owner, "allocation": reader.allocation}
+        how = {"hold": self._follow and not reader.ended, "paces": self._attached}
+        reader.call = self._session.start(
+            {**request, **how, "offset": reader.offset, "limit": limit}, self._patience(reader)
+        )
+
+    def _hang_up(self, reader: _Reader) -> None:
+        if reader.call:
+            self._session.drop(reader.call)
+            reader.call = None
+
+    def _take_chunk(self, reader: _Reader, chunk: dict[str, Any], output: list[Output]) -> bool:
+        if chunk["skipped"]:
+            reader.partial_frame = b""
+            self._session.notify(f"some output on {reader.node} went to `cplane run`, and was not kept")
+        frames, reader.partial_frame = split_frames(reader.partial_frame + chunk["data"])
+        reader.offset = chunk["next"]
+        output += (
+            Output(reader.element, step, rank, "stdout" if stream == STDOUT else "stderr", data)
+            for step, rank, stream, data in frames
+        )
+        return bool(chunk["data"])
+
+    def _end_early(self, reader: _Reader) -> bool:
+        if reader.end is not None and reader.offset < reader.end:
+            self._note_gap(reader, Refused("output_gone", "its spool has been removed or cut short"))
+        return True
+
+    def _note_gap(self, reader: _Reader, error: ControlPlaneError) -> None:
+        if isinstance(error, Refused) and error.code == "stopped":
+            raise error
+        if not isinstance(error, Refused):
+            self._silent_nodes.add(reader.node)
+        error.args = (f"the output on node {reader.node} is incomplete: {error}",)
+        if reader.ended and reader.end is None:
+            self._session.notify(str(error))  # The job's own end already says that the node was lost.
+        elif len(self.gaps) < _READS_AT_ONCE:
+            self.gaps.append(error)
+
+    def close(self) -> None:
+        for reader in (*self._live.values(), *self._backlog.values()):
+            self._hang_up(reader)
+        if self._locating:
+            self._session.drop(self._locating)

@@ -1,0 +1,103 @@
+"""What the Client returns."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from controlplane_schemas.names import job_label
+
+
+class Job(NamedTuple):
+    id: int
+    element: int | None
+    """The index, where one element of an array was asked for."""
+    name: str
+    owner: str
+    state: Literal["pending", "running", "completed", "failed", "cancelled", "timeout", "lost"]
+    exit_code: int | None
+    reason: str
+    """A stable code for why it waits or how it ended. `message` says the same in words."""
+    message: str
+    nodes: list[str]
+    attempt: int
+    ntasks: int
+    memory_limit_mib: int | None
+    submitted: float
+    started: float | None
+    ended: float | None
+    elements: dict[str, int] | None
+    """For an array, how many elements are in each state."""
+
+    @property
+    def label(self) -> str:
+        return job_label(self.id, self.element)
+
+
+class Task(NamedTuple):
+    step: int
+    rank: int
+    node: str
+    exit_code: int | None
+
+
+class JobDetail(NamedTuple):
+    job: Job
+    spec: dict[str, Any] | None
+    """What was asked for, without the environment. Only the owner and admins see it."""
+    tasks: list[Task]
+
+
+class Output(NamedTuple):
+    """Bytes that one task wrote. They may begin or end within a line."""
+
+    element: int | None
+    step: int
+    rank: int
+    stream: Literal["stdout", "stderr"]
+    data: bytes
+
+
+class Completed(NamedTuple):
+    job: Job
+    stdout: bytes
+    stderr: bytes
+
+    @property
+    def exit_code(self) -> int:
+        assert self.job.exit_code is not None
+        return self.job.exit_code
+
+
+class Node(NamedTuple):
+    name: str
+    state: str
+    cpus: int
+    cpus_used: int
+    since: float
+
+
+class Status(NamedTuple):
+    cluster: str
+    epoch: int
+    manager: str
+    since: float
+    journal_seq: int
+    nodes: dict[str, int]
+    cpus: int
+    cpus_used: int
+    jobs: dict[str, int]
+    invalid_events: int
+
+
+class ClusterEvent(NamedTuple):
+    seq: int
+    time: float
+    type: str
+    details: dict[str, Any]
+
+
+_Result = TypeVar("_Result", Job, Node, Status)
+
+
+def build(kind: type[_Result], view: Mapping[str, Any]) -> _Result:
+    """Fields that a newer cluster adds are left out."""
+    return kind._make(view["index" if name == "element" else name] for name in kind._fields)

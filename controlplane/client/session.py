@@ -1,0 +1,228 @@
+"""Requests and their replies, many at once. Each is repeated under its one id until it is answered or expires."""
+
+import contextlib
+import itertools
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any
+
+from controlplane.bus.line import Line, LineDown, readable
+from controlplane.errors import ControlPlaneError, Refused, Unreachable
+from controlplane_schemas.timing import HOLD_SECONDS
+
+FOREVER = float("inf")
+_CHECK_WITH = {
+    "job.submit": "cplane jobs --all",
+    "job.cancel": "cplane show",
+    "job.signal": "cplane logs",
+    "node.remove": "cplane nodes",
+}
+"""The requests that change something, and how to see whether they did."""
+_MAY_BE_HELD = ("job.wait", "output.locate", "output.read", "input.write", "events.read")
+_ANSWER_SECONDS = 2.0
+_NOTICE_SECONDS = 1.0
+_SHORTEST_PAUSE = 0.02
+_LONGEST_PAUSE = 0.5
+_DEAD_LINE_SECONDS = 12.0
+_ROUND_TRIP_SECONDS = 0.1
+_WINDOW = 256
+
+
+class Call:
+    def __init__(self, request: dict[str, Any], patience: float) -> None:
+        self.request = request
+        self.reply: dict[str, Any] | None = None
+        self.error: ControlPlaneError | None = None
+        self.began = time.monotonic()
+        self.hold = HOLD_SECONDS if request["type"] in _MAY_BE_HELD else 0.0
+        self.give_up = self.began + patience
+        self.send_at = 0.0
+        self.unanswered = 0
+        """Copies that went out and were not returned."""
+        self.pause = _SHORTEST_PAUSE
+        self.obstacle: str | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.reply is not None or self.error is not None
+
+    @property
+    def deadline(self) -> float:
+        return self.give_up + (0.0 if self.obstacle else self.hold)
+
+    def result(self) -> dict[str, Any]:
+        if self.reply is None:
+            raise self.error or AssertionError("the call is still open")
+        return self.reply
+
+    def hinder(self, obstacle: str, now: float) -> None:
+        self.obstacle, self.send_at = obstacle, now + self.pause
+        self.pause = min(2 * self.pause, _LONGEST_PAUSE)
+
+    def trouble(self) -> str:
+        return self.obstacle or _silence(self.request)
+
+
+def _silence(request: dict[str, Any]) -> str:
+    if request["type"] in ("output.read", "input.write"):
+        return f"node {request['node']} does not answer"
+    return "no manager answers"
+
+
+class Session:
+    def __init__(self, open_line: Callable[[], Line], patience: float, notify: Callable[[str], None]) -> None:
+        self.patience = patience
+        self.notify = notify
+        self._open_line = open_line
+        self._line: Line | None = None
+        self._has_connected = False
+        self._heard = 0.0
+        self._calls: dict[str, Call] = {}
+        self._ids = map(f"{os.urandom(10).hex()}-{{}}".format, itertools.count())
+        self._clock_offset = 0.0
+        self._told: set[str] = set()
+
+    def start(self, request: dict[str, Any], patience: float | None = None) -> Call:
+        if not self._calls:
+            self._discard_stale()
+        call = Call({**request, "id": next(self._ids)}, self.patience if patience is None else patience)
+        self._calls[call.request["id"]] = call
+        return call
+
+    def _discard_stale(self) -> None:
+        """Notice now if the line has broken while idle, so that nothing is sent into it."""
+        self._heard = time.monotonic()
+        try:
+            while self._line and self._line.receive():
+                pass
+        except LineDown:
+            self.close()
+
+    def drop(self, call: Call) -> None:
+        self._calls.pop(call.request["id"], None)
+
+    def call(self, request: dict[str, Any], patience: float | None = None) -> dict[str, Any]:
+        (reply,) = self.call_many([request], patience)
+        return reply
+
+    def call_many(
+        self, requests: Iterable[dict[str, Any]], patience: float | None = None, until: float = FOREVER
+    ) -> Iterator[dict[str, Any]]:
+        with contextlib.closing(self.complete(requests, patience, until)) as calls:
+            yield from (call.result() for call in calls)
+
+    def complete(
+        self, requests: Iterable[dict[str, Any]], patience: float | None = None, until: float = FOREVER
+    ) -> Generator[Call, None, None]:
+        """Keep many in flight, and yield each in order once it is done. `until` is on the monotonic clock."""
+        requests, window = iter(requests), deque[Call]()
+        try:
+            while True:
+                window.extend(self.start(each, patience) for each in itertools.islice(requests, _WINDOW - len(window)))
+                if not window:
+                    return
+                while not window[0].done:
+                    # Even a timeout of zero allows for one round trip.
+                    left = max(until, window[0].began + _ROUND_TRIP_SECONDS) - time.monotonic()
+                    if left <= 0:
+                        raise TimeoutError("the time to wait has run out")
+                    self.pump(min(left, _NOTICE_SECONDS))
+                while window and window[0].done:
+                    yield window.popleft()
+        finally:
+            for call in window:
+                self.drop(call)
+
+    def pump(self, timeout: float = _NOTICE_SECONDS, watch: Iterable[int] = ()) -> set[int]:
+        """Send what is due, and take what has arrived. Returns those of `watch` that are readable."""
+        ready: set[int] = set()
+        try:
+            self._send_due()
+            if not self._receive():
+                wake = min((min(call.send_at, call.deadline) for call in self._calls.values()), default=FOREVER)
+                timeout = min(timeout, wake - time.monotonic())
+            else:
+                timeout = 0
+            ready = readable([*watch, *([self._line.fileno()] if self._line else ())], timeout)
+            if self._line and self._line.fileno() in ready:
+                self._receive()
+        except LineDown as error:
+            self.close()
+            if not self._has_connected:
+                raise Unreachable(str(error)) from None
+            for call in self._calls.values():
+                call.hinder(str(error), time.monotonic())
+        self._review(time.monotonic())
+        return ready
+
+    def _send_due(self) -> None:
+        now = time.monotonic()
+        due = [call for call in self._calls.values() if call.send_at <= now]
+        if not due:
+            return
+        if now - self._heard > _DEAD_LINE_SECONDS:
+            self.close()  # A connection can die without a word, as when the broker's machine loses power.
+        if self._line is None:
+            self._line, self._has_connected = self._open_line(), True
+            now = self._heard = time.monotonic()
+        for call in due:
+            call.unanswered += 1
+            call.send_at = now + call.hold + _ANSWER_SECONDS
+            if call.request["type"] in _CHECK_WITH and call.give_up < FOREVER:
+                call.request["expires"] = time.time() + self._clock_offset + call.give_up - now
+        self._line.send([call.request for call in due])
+
+    def _receive(self) -> bool:
+        replies = self._line.receive() if self._line else []
+        for reply in replies:
+            self._heard = time.monotonic()
+            if reply["to"] is None:
+                for each in list(self._calls.values()):
+                    self._take(each, reply)
+            elif call := self._calls.get(reply["to"]):
+                self._take(call, reply)
+        return bool(replies)
+
+    def _take(self, call: Call, reply: dict[str, Any]) -> None:
+        code = reply.get("code")
+        if code in ("unroutable", "unavailable", "expired"):
+            call.unanswered = max(0, call.unanswered - 1)
+            call.hinder(reply["message"] if code == "unavailable" else _silence(call.request), time.monotonic())
+            if "time" in reply:
+                self._clock_offset = reply["time"] - time.time()
+            return
+        if code is None:
+            call.reply = reply
+        else:
+            call.error = Refused(code, reply["message"])
+        self._told.difference_update((call.obstacle, _silence(call.request)))
+        self.drop(call)
+
+    def _review(self, now: float) -> None:
+        for call in list(self._calls.values()):
+            if now >= call.deadline:
+                call.error = self.unreachable(call)
+                self.drop(call)
+            elif now - call.began > _NOTICE_SECONDS + (0.0 if call.obstacle else call.hold + _NOTICE_SECONDS):
+                trouble = call.trouble()
+                if trouble not in self._told:
+                    self._told.add(trouble)
+                    left = "" if call.give_up == FOREVER else f" for {call.give_up - now:.0f} s"
+                    self.notify(f"{trouble}; trying again{left}")
+
+    @staticmethod
+    def unreachable(call: Call) -> Unreachable:
+        message = call.trouble()
+        if message == "no manager answers":
+            message += "; start one with `cplane serve`"
+        check = _CHECK_WITH.get(call.request["type"])
+        if check and call.unanswered:
+            return Unreachable(f"{message}\nthe command may have been applied; check with `{check}`", True)
+        return Unreachable(f"{message}\nthe command was not applied" if check else message)
+
+    def close(self) -> None:
+        line, self._line = self._line, None
+        if line:
+            line.close()

@@ -1,0 +1,134 @@
+"""Turns a command and its options into the job that is sent."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from controlplane.errors import UsageError
+from controlplane.units import parse_nodelist, parse_time
+from controlplane_schemas import limits
+from controlplane_schemas.wire import to_json
+
+StrPath = str | os.PathLike[str]
+Command = Sequence[StrPath]
+_ENVELOPE_BYTES = 1024
+
+
+class JobOptions(TypedDict, total=False):
+    """Each is the CLI's flag of that name. None means the default."""
+
+    ntasks: int | None
+    nodes: int | None
+    ntasks_per_node: int | None
+    cpus_per_task: int | None
+    time: float | str | None
+    """Seconds, or text as the CLI takes it."""
+    name: str | None
+    nodelist: str | Sequence[str] | None
+    exclusive: bool
+    overcommit: bool
+    distribution: Literal["block", "cyclic"] | None
+    chdir: StrPath | None
+    env: Mapping[str, str] | None
+    """Added to this process's environment."""
+    output: StrPath | None
+    error: StrPath | None
+    array: str | range | None
+    keep_going: bool
+    also: Sequence[tuple[int, Command]]
+    """More programs in the same launch, each with its number of tasks."""
+
+
+class Origin:
+    """What jobs take from the process that submits them, as it is at one moment."""
+
+    def __init__(self, broker: str | None) -> None:
+        # Under any name, a variable that holds the broker's credential stays here.
+        secret = broker.partition("://")[2].rpartition("@")[0] + "@" if broker and "@" in broker else "\0"
+        self.environment = {
+            name: value
+            for name, value in os.environ.items()
+            if name and name != "CPLANE_BROKER" and secret not in value
+        }
+        self.environment_size = len(to_json(self.environment))
+        with open("/proc/self/status", "rb") as status:  # os.umask would change it for other threads.
+            self.umask = int(status.read().partition(b"Umask:")[2].split(maxsplit=1)[0], 8)
+
+
+def _folder(chdir: StrPath | None) -> str:
+    if chdir is not None and os.path.isabs(chdir):
+        return os.fspath(chdir)
+    try:
+        here = os.getcwd()
+    except OSError:
+        raise UsageError("the current folder no longer exists; change to another, or name one with -D") from None
+    # Through its symbolic links, a shared folder often has the same name on every node.
+    logical = os.environ.get("PWD", "")
+    if os.path.isabs(logical) and os.path.realpath(logical) == here:
+        here = logical
+    return here if chdir is None else os.path.join(here, chdir)
+
+
+def _argv(command: Command) -> list[str]:
+    if isinstance(command, str | bytes) or not command:
+        raise UsageError('the command must be a list of words, such as ["echo", "hello"]')
+    try:
+        return [os.fspath(word) for word in command]
+    except TypeError as error:
+        raise UsageError(f"each word of the command must be text: {error}") from None
+
+
+def _array(array: str | range | None) -> str | None:
+    if not isinstance(array, range):
+        return array
+    if not array:
+        raise UsageError("the array is empty")
+    return f"{min(array[0], array[-1])}-{max(array[0], array[-1])}:{abs(array.step)}"
+
+
+def build_spec(command: Command, options: JobOptions, origin: Origin) -> dict[str, Any]:
+    if unknown := options.keys() - JobOptions.__optional_keys__:
+        raise TypeError(f"unexpected job option {min(unknown)!r}")
+    listed, ntasks, nodes = options.get("nodelist"), options.get("ntasks"), options.get("nodes")
+    nodelist = parse_nodelist(listed) if isinstance(listed, str) else list(listed) if listed else None
+    others = [{"argv": _argv(argv), "tasks": tasks} for tasks, argv in options.get("also", ())]
+    per_node = options.get("ntasks_per_node")
+    if ntasks is None:
+        ntasks = 1 if others else (nodes or len(nodelist or ()) or 1) * (per_node or 1)
+    if nodelist and nodes is None:
+        nodes = min(len(nodelist), ntasks + sum(tasks for tasks, _ in options.get("also", ())))
+    time, output, error = options.get("time"), options.get("output"), options.get("error")
+    optional = {
+        "name": options.get("name"),
+        "cpus_per_task": options.get("cpus_per_task"),
+        "nodes": nodes,
+        "tasks_per_node": per_node,
+        "nodelist": nodelist,
+        "exclusive": options.get("exclusive") or None,
+        "overcommit": options.get("overcommit") or None,
+        "distribution": options.get("distribution"),
+        "time_limit": (parse_time(time) if isinstance(time, str) else time) or None,
+        "array": _array(options.get("array")),
+        "output": None if output is None else os.fspath(output),
+        "error": None if error is None else os.fspath(error),
+        "keep_going": options.get("keep_going") or None,
+    }
+    added = dict(options.get("env") or {})
+    spec = {
+        "programs": [{"argv": _argv(command), "tasks": ntasks}, *others],
+        "cwd": _folder(options.get("chdir")),
+        "umask": origin.umask,
+        "env": added,
+        **{name: value for name, value in optional.items() if value is not None},
+    }
+    try:
+        size = len(to_json(spec)) + origin.environment_size + _ENVELOPE_BYTES
+    except (TypeError, ValueError) as fault:
+        raise UsageError(f"an option has a value that cannot be sent: {fault}") from None
+    if size > limits.MAX_COMMAND_BYTES:
+        what = f"the arguments and environment take {size:,} bytes, and the limit is {limits.MAX_COMMAND_BYTES:,}"
+        raise UsageError(f"{what}; pass large input in a file")
+    spec["env"] = {**origin.environment, **added} if added else origin.environment
+    return spec

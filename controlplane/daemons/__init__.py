@@ -1,0 +1,1 @@
+"""Puts components together into processes."""

@@ -1,0 +1,46 @@
+"""Run by the client as `python -m controlplane.daemons.embedded_main FOLDER [NODES CPUS]`.
+
+It says on stdout how the start went, and closes it. The lock comes before the slow imports: of many commands that
+start at once, all but one lose it.
+"""
+
+import os
+import sys
+
+from controlplane.client.embedded import READY, TAKEN
+from controlplane.errors import ControlPlaneError
+from controlplane_agents.runtime.files import save_json, try_lock
+
+
+def _answer(text: str) -> None:
+    os.write(1, text.encode())
+    os.dup2(2, 1)
+
+
+def main(folder: str, nodes: str | None = None, cpus: str = "") -> None:
+    if os.fork():
+        os._exit(0)
+    lock = try_lock(os.path.join(folder, "lock"))
+    if lock is None:
+        _answer(TAKEN)
+        return
+    os.ftruncate(lock, 0)
+    os.write(lock, str(os.getpid()).encode())
+    from controlplane.daemons.embedded import SHAPE, EmbeddedCluster
+    from controlplane.daemons.running import run_daemon
+
+    os.chdir("/")
+    if nodes:
+        save_json(os.path.join(folder, SHAPE), {"nodes": int(nodes), "cpus": int(cpus) if cpus else None})
+
+    async def serve() -> None:
+        await EmbeddedCluster(folder).run(lambda: _answer(READY))
+
+    try:
+        run_daemon(serve())
+    except ControlPlaneError as error:
+        _answer(str(error))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

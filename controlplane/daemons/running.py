@@ -1,0 +1,81 @@
+"""What every daemon does around its components."""
+
+import asyncio
+import contextlib
+import os
+import re
+import resource
+import signal
+import socket
+from collections.abc import Callable, Coroutine, Iterable
+from functools import partial
+from typing import Any, Protocol
+
+from controlplane.bus.address import parse_address
+from controlplane.errors import ControlPlaneError, UsageError
+from controlplane.store.sqlite import StoreError
+from controlplane_agents.runtime import log
+from controlplane_agents.runtime.connection import Fatal
+from controlplane_schemas.bus import Connect
+
+
+class Component(Protocol):
+    async def run(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+
+def rabbit(broker: str | None, command: str) -> tuple[Connect, str]:
+    """How to connect, and as which account."""
+    if broker is None or broker.startswith("unix:"):
+        raise UsageError(
+            f"`cplane {command}` needs RabbitMQ: give --broker amqp://... or set CPLANE_BROKER\n"
+            "for a cluster on this machine alone, use `cplane local start`"
+        )
+    from controlplane.bus.rabbit import RabbitBus
+
+    address = parse_address(broker)
+    return partial(RabbitBus.connect, address), address.account
+
+
+def default_node_name() -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "-", socket.gethostname().partition(".")[0]).lstrip("_-") or "node"
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def on_stop_signal(action: Callable[[], None]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, action)
+
+
+async def run_together(components: Iterable[Component]) -> None:
+    """Until a signal stops them, or one of them fails."""
+    members = list(components)
+
+    def stop_all() -> None:
+        for component in members:
+            component.stop()
+
+    on_stop_signal(stop_all)
+    tasks = [asyncio.create_task(component.run()) for component in members]
+    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    stop_all()
+    await asyncio.wait(tasks)
+    for task in tasks:
+        task.result()
+
+
+def run_daemon(main: Coroutine[Any, Any, None]) -> None:
+    log.configure()
+    with contextlib.suppress(ValueError):
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))
+    try:
+        asyncio.run(main)
+    except (Fatal, StoreError) as error:
+        raise ControlPlaneError(str(error)) from None
+    except OSError as error:
+        raise ControlPlaneError(f"{error.filename or 'a local file'}: {error.strerror or error}") from None

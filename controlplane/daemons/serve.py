@@ -1,0 +1,85 @@
+"""`cplane serve`: the components of the head."""
+
+import asyncio
+import contextlib
+import os
+from typing import NamedTuple
+
+import structlog
+
+from controlplane import settings
+from controlplane.daemons.running import Component, rabbit, run_daemon, run_together
+from controlplane.gateway.service import Gateway
+from controlplane.manager.service import Manager
+from controlplane.manager.state import Policy
+from controlplane.store.sqlite import Store
+from controlplane_agents.runtime.connection import Fatal, first_of
+from controlplane_agents.runtime.files import listen_at, try_lock
+from controlplane_schemas.bus import Connect
+
+_LOCK_POLL_SECONDS = 0.2
+
+
+class ServeOptions(NamedTuple):
+    components: list[str]
+    socket: str | None
+    admins: list[str]
+    gateway_accounts: list[str]
+    lost_after: float
+
+
+class _StoredManager:
+    """A manager that first waits for its store, which another on this machine may hold."""
+
+    def __init__(self, connect: Connect, folder: str, policy: Policy) -> None:
+        self._connect = connect
+        self._folder = folder
+        self._policy = policy
+        self._stopping = asyncio.Event()
+        self._manager: Manager | None = None
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._manager:
+            self._manager.stop()
+
+    async def run(self) -> None:
+        os.makedirs(self._folder, 0o700, exist_ok=True)
+        lock = os.path.join(self._folder, "lock")
+        if try_lock(lock) is None:
+            structlog.get_logger(component="manager").info("standing by: another manager holds this store")
+            while not self._stopping.is_set() and try_lock(lock) is None:
+                await first_of(asyncio.sleep(_LOCK_POLL_SECONDS), self._stopping.wait())
+        if not self._stopping.is_set():
+            with contextlib.closing(Store(os.path.join(self._folder, "store.db"))) as store:
+                self._manager = Manager(self._connect, store, self._policy)
+                await self._manager.run()
+
+
+def _gateway(connect: Connect, path: str | None) -> Gateway:
+    path = os.path.abspath(path or os.path.join(settings.home(), "gateway.sock"))
+    os.makedirs(os.path.dirname(path), 0o755, exist_ok=True)
+    if os.path.isfile(path) or os.path.isdir(path):
+        raise Fatal(f"{path} exists and is not a socket; give the gateway another --socket")
+    if try_lock(f"{path}.lock") is None:
+        raise Fatal(f"a gateway is already serving {path}")
+    structlog.get_logger(component="gateway").info("listening", broker=f"unix:{path}")
+    return Gateway(connect, listen_at(path, 0o666), names_callers=True)
+
+
+def serve(broker: str | None, options: ServeOptions) -> None:
+    connect, account = rabbit(broker, "serve")
+
+    async def main() -> None:
+        components: list[Component] = []
+        if "manager" in options.components:
+            policy = Policy(
+                {"manager": account, "admins": options.admins, "gateways": options.gateway_accounts},
+                lost_after=options.lost_after,
+            )
+            components.append(_StoredManager(connect, os.path.join(settings.home(), "manager"), policy))
+        if "gateway" in options.components:
+            components.append(_gateway(connect, options.socket))
+        await run_together(components)
+
+    run_daemon(main())

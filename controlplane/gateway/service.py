@@ -1,0 +1,157 @@
+"""The gateway. It names each caller by the socket's peer credentials, and validates in both directions."""
+
+import asyncio
+import itertools
+import os
+import pwd
+import socket
+import struct
+from collections import Counter
+from collections.abc import Callable
+
+import structlog
+
+from controlplane.bus.bounce import bounces, by_key
+from controlplane_agents.runtime.connection import first_of, stay_connected, until_lost
+from controlplane_agents.runtime.link import Link
+from controlplane_schemas import limits, routes, wire
+from controlplane_schemas.bus import Bus, Connect, Message
+from controlplane_schemas.validation import request_id, validated
+from controlplane_schemas.wire import Event, InvalidEvent
+
+_PEER = struct.Struct("iII")  # pid, uid, gid
+_UNREAD_BYTES = 256 * limits.MIB
+CONNECTIONS_A_USER = 4096
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+class _Caller(Link):
+    def __init__(self, gateway: "Gateway", number: str) -> None:
+        super().__init__(lambda _, body: gateway.forward(self, body), limits.MAX_COMMAND_BYTES)
+        self.number = number
+        self.user = ""
+        self._gateway = gateway
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        credentials = transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size)
+        self.user = user_name(_PEER.unpack(credentials)[1])
+        self._gateway.admit(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._gateway.dismiss(self)
+
+
+class Gateway:
+    def __init__(self, connect: Connect, listener: socket.socket, names_callers: bool) -> None:
+        """A private gateway does not name its callers: they act as its own account."""
+        self.connected = asyncio.Event()
+        self.callers: dict[str, _Caller] = {}
+        self.on_activity: Callable[[], None] = lambda: None
+        self._connect = connect
+        self._listener = listener
+        self._names_callers = names_callers
+        self._log = structlog.get_logger(component="gateway")
+        self._token = os.urandom(8).hex()
+        self._connections: Counter[str] = Counter()
+        self._bus: Bus | None = None
+        self._stopping = asyncio.Event()
+        self._farewell: Event | None = None
+
+    def stop(self, farewell: Event | None = None) -> None:
+        self._farewell = farewell
+        self._stopping.set()
+
+    async def run(self) -> None:
+        numbers = map(str, itertools.count())
+        server = await asyncio.get_running_loop().create_unix_server(
+            lambda: _Caller(self, next(numbers)), sock=self._listener, backlog=1024
+        )
+        try:
+            await stay_connected("gateway", self._connect, self._serve, self._stopping)
+        finally:
+            server.close()
+            for caller in list(self.callers.values()):
+                if self._farewell:
+                    caller.send(self._farewell)
+                caller.close()
+
+    async def _serve(self, bus: Bus) -> None:
+        bus.on_returned = self._on_returned
+        binding = (routes.REPLIES, routes.reply_key(bus.account, f"{self._token}.*"))
+        # A new name for each connection: the broker may still hold the last one's queue.
+        await bus.consume(routes.reply_queue(bus.account, os.urandom(8).hex()), [binding], self._on_reply)
+        self._bus = bus
+        self.connected.set()
+        try:
+            await first_of(until_lost(bus), self._stopping.wait())
+        finally:
+            self._bus = None
+
+    def admit(self, caller: _Caller) -> None:
+        self.callers[caller.number] = caller
+        self._connections[caller.user] += 1
+        if self._connections[caller.user] > CONNECTIONS_A_USER:
+            message = f"{caller.user} has {CONNECTIONS_A_USER} connections to this gateway, which is the limit"
+            caller.send(wire.error_reply(None, "too_many", message))
+            caller.close()
+
+    def dismiss(self, caller: _Caller) -> None:
+        del self.callers[caller.number]
+        self._connections[caller.user] -= 1
+
+    def forward(self, caller: _Caller, body: bytes) -> None:
+        self.on_activity()
+        requests = self._valid(caller, body, routes.COMMANDS)
+        bus = self._bus
+        if bus is None or bus.blocked:
+            why = f"the broker has an alarm ({bus.blocked})" if bus else "the gateway has no connection to the broker"
+            self._deliver(caller, [wire.error_reply(request["id"], "unavailable", why) for request in requests])
+            return
+        header = {"as": caller.user} if self._names_callers else {}
+        for key, group in by_key(requests).items():
+            for message in wire.encode(group, **header):
+                bus.publish(routes.COMMANDS, [key], message, f"{self._token}.{caller.number}")
+
+    def _valid(self, caller: _Caller, body: bytes, exchange: str) -> list[Event]:
+        valid: list[Event] = []
+        try:
+            events = wire.decode(body)["events"]
+        except InvalidEvent as fault:
+            self._refuse(caller, None, fault)
+            return []
+        for event in events:
+            try:
+                valid.append(validated(event, exchange))
+            except InvalidEvent as fault:
+                self._refuse(caller, request_id({"id": event.get("id", event.get("to"))}), fault)
+        return valid
+
+    def _refuse(self, caller: _Caller, request: str | None, fault: InvalidEvent) -> None:
+        self._log.warning("invalid event", caller=caller.user, cause=str(fault))
+        self._deliver(caller, [wire.error_reply(request, fault.code, str(fault))])
+
+    def _caller_at(self, address: str | None) -> _Caller | None:
+        return self.callers.get((address or "").rpartition(".")[2])
+
+    def _on_reply(self, message: Message) -> None:
+        if caller := self._caller_at(message.key):
+            self._deliver(caller, self._valid(caller, message.body, routes.REPLIES))
+
+    def _on_returned(self, message: Message) -> None:
+        if caller := self._caller_at(message.reply_to):
+            self._deliver(caller, bounces(wire.decode(message.body)["events"]))
+
+    def _deliver(self, caller: _Caller, replies: list[Event]) -> None:
+        for body in wire.encode(replies):
+            caller.write(body)
+        if caller.transport.get_write_buffer_size() > _UNREAD_BYTES:
+            self._log.warning("dropped a caller that does not read its replies", caller=caller.user)
+            caller.transport.abort()

@@ -1,0 +1,88 @@
+"""Times, job ids, signals and node lists, as people write them."""
+
+import itertools
+import math
+import re
+import signal
+
+from controlplane.errors import UsageError
+from controlplane_schemas import limits
+
+_UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_AMOUNT = r"([0-9]{1,12}(?:\.[0-9]{1,12})?|\.[0-9]{1,12})\s*(ms|s|m|h|d)\s*"
+_SLURM_TIME = r"(?:([0-9]{1,9})-)?([0-9]{1,12}(?:\.[0-9]{1,9})?(?::[0-9]{1,9}){0,2})"
+_SLURM_FIELDS = {
+    (False, 1): "m",
+    (False, 2): "ms",
+    (False, 3): "hms",
+    (True, 1): "h",
+    (True, 2): "hm",
+    (True, 3): "hms",
+}
+
+
+def parse_time(text: str) -> float:
+    """Seconds, from `90s`, `1h30m` or one of Slurm's forms, where a bare number is minutes. 0 means no limit."""
+    plain = text.strip().lower()
+    if plain in ("unlimited", "infinite"):
+        return 0.0
+    if match := re.fullmatch(_SLURM_TIME, plain):
+        fields = match[2].split(":")
+        units = _SLURM_FIELDS[match[1] is not None, len(fields)]
+        amounts = [(match[1] or "0", "d"), *zip(fields, units, strict=True)]
+    elif re.fullmatch(f"(?:{_AMOUNT}){{1,5}}", plain):
+        amounts = re.findall(_AMOUNT, plain)
+    else:
+        raise UsageError(f"{text[:40]!r} is not a time; write 90s, 5m, 2h, MINUTES, HH:MM:SS or DAYS-HH:MM")
+    seconds = sum(float(amount) * _UNIT_SECONDS[unit] for amount, unit in amounts)
+    if seconds > limits.MAX_SECONDS:
+        raise UsageError(f"the time {text} is longer than the limit of {limits.MAX_SECONDS // 86400:,} days")
+    return seconds
+
+
+def parse_job_id(job: int | str) -> tuple[int, int | None]:
+    """The job, and the index if it names one element of an array."""
+    match = re.fullmatch(r"([0-9]{1,15})(?:_([0-9]{1,15}))?", str(job).strip())
+    if not match:
+        raise UsageError(f"{str(job)[:40]!r} is not a job id; write 42, or 42_7 for one element of an array")
+    return int(match[1]), None if match[2] is None else int(match[2])
+
+
+def parse_signal(name: int | str) -> int:
+    text = str(int(name) if isinstance(name, int) else name).strip().upper().removeprefix("SIG")
+    if re.fullmatch(r"[0-9]{1,2}", text) and 0 < int(text) <= signal.SIGRTMAX:
+        return int(text)
+    if f"SIG{text}" in signal.Signals.__members__:
+        return int(signal.Signals[f"SIG{text}"])
+    raise UsageError(f"{str(name)[:40]!r} is not a signal; write a name such as USR1, or a number")
+
+
+def parse_nodelist(text: str) -> list[str]:
+    """`a,n[01-03,7]` names a, n01, n02, n03 and n7."""
+    items = re.findall(r"(?:[^,\s\[\]]|\[[^\[\]]*\])+", text)
+    if not items or re.sub(r"[,\s]", "", "".join(items)) != re.sub(r"[,\s]", "", text):
+        raise UsageError(f"{text[:60]!r} is not a list of nodes; write them as a,b or n[1-4,7]")
+    names: list[str] = []
+    for item in items:
+        choices = [_numbers(part) if at % 2 else [part] for at, part in enumerate(re.split(r"[\[\]]", item))]
+        if len(names) + math.prod(map(len, choices)) > limits.MAX_NODES:
+            raise _too_many_nodes()
+        names += map("".join, itertools.product(*choices))
+    return list(dict.fromkeys(names))
+
+
+def _numbers(ranges: str) -> list[str]:
+    numbers: list[str] = []
+    for item in ranges.split(","):
+        match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", item.strip())
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not (match and span):
+            raise UsageError(f"{item[:40]!r} is not a range of node numbers")
+        if len(numbers) + len(span) > limits.MAX_NODES:
+            raise _too_many_nodes()
+        numbers += (str(number).zfill(len(match[1])) for number in span)
+    return numbers
+
+
+def _too_many_nodes() -> UsageError:
+    return UsageError(f"the list names more nodes than the limit of {limits.MAX_NODES:,}")
