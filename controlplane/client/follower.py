@@ -12,6 +12,7 @@ from controlplane_schemas.limits import MAX_CHUNK_BYTES
 
 _READS_AT_ONCE = 32
 _LOST_NODE_SECONDS = 1.0
+_LAST_READ_SECONDS = 0.25
 _PATIENCE_AFTER_END = 10
 """Times the usual patience: a node that holds the rest of the output may be restarting."""
 
@@ -115,6 +116,8 @@ class Follower:
                 if end is None:
                     self._hang_up(reader)
                 else:
+                    # The rest of the output exists, so a read that is not answered soon was lost with its agent.
+                    reader.call.send_at = min(reader.call.send_at, time.monotonic() + _LAST_READ_SECONDS)
                     reader.call.give_up = time.monotonic() + self._patience(reader)
 
     def _patience(self, reader: _Reader) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypedDict
 
-from controlplane_agents.agent.holdings import Holdings, failed_report
+from controlplane_agents.agent.holdings import Holdings
 from controlplane_schemas import causes
 from controlplane_schemas.events.keeper import KeeperHello
 from controlplane_schemas.events.nodes import Directive, Orders, Work
@@ -269,7 +269,7 @@ class AgentCore:
         cause = causes.node_fault("lost", "keeper_died", name, f"the keeper of its tasks on node {name} died")
         for launch in lost:
             if not holdings.is_over(launch):
-                holdings.note(owner, failed_report(launch, cause))
+                holdings.note(owner, {"launch": launch, "state": "ended", "cause": cause, "output": None})
         if hello["crashed"] or lost:
             self._world.to_keeper(owner, {"type": "keeper.bury", "reports": [holdings.reports[each] for each in lost]})
 

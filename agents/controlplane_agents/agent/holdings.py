@@ -4,10 +4,6 @@ from controlplane_schemas.events.fields import Cause
 from controlplane_schemas.events.nodes import PartReport
 
 
-def failed_report(launch: int, cause: Cause) -> PartReport:
-    return {"launch": launch, "state": "ended", "cause": cause, "output": None}
-
-
 class Holdings:
     def __init__(self) -> None:
         self.owners: dict[int, str | None] = {}
@@ -30,7 +26,7 @@ class Holdings:
     def fail(self, launch: int, cause: Cause) -> None:
         self.owners[launch] = None
         if not self.is_over(launch):
-            self.note(None, failed_report(launch, cause))
+            self.note(None, {"launch": launch, "state": "ended", "cause": cause})
 
     def forget(self, launch: int) -> str | None:
         """Drop a launch that is over, and name the keeper that must drop it too."""

@@ -1,0 +1,1 @@
+"""Run one from the tests folder, as `python -m benchmarks.jobs`."""

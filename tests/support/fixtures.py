@@ -1,0 +1,38 @@
+"""Fixtures for tests on real processes."""
+
+import pytest
+
+from support import mpi
+from support.cluster import Cluster, running_cluster
+
+
+@pytest.fixture(scope="module", params=["embedded", "rabbitmq"])
+def cluster(request, tmp_path_factory):
+    """Two nodes of four CPUs, on each bus in turn. A module's tests share it."""
+    url = None
+    if request.param == "rabbitmq":
+        broker = request.getfixturevalue("broker")
+        broker.clean()
+        url = broker.url
+    with running_cluster(tmp_path_factory.mktemp("home"), url) as running:
+        yield running
+
+
+@pytest.fixture
+def rabbit_cluster(broker_url, tmp_path):
+    """The same on RabbitMQ, for one test alone."""
+    with running_cluster(tmp_path / "home", broker_url) as running:
+        yield running
+
+
+@pytest.fixture
+def fresh(tmp_path):
+    """A user who has never run a command."""
+    with Cluster(tmp_path / "home") as unstarted:
+        yield unstarted
+
+
+@pytest.fixture(scope="session", params=["mpich"])
+def mpi_program(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mpi")
+    return lambda name: mpi.build(request.param, name, folder)
