@@ -1,5 +1,6 @@
 """Finds the command, runs it, and turns every expected failure into a line or two."""
 
+import gc
 import importlib
 import os
 import signal
@@ -8,6 +9,7 @@ from typing import NoReturn
 
 from controlplane.cli.terminal import say
 from controlplane.errors import ControlPlaneError, UsageError
+from controlplane_agents.runtime.heap import keep_large_blocks
 
 COMMANDS = {
     "run": ("launch", "run a job, and stream its output back"),
@@ -60,7 +62,10 @@ def _dispatch(arguments: list[str]) -> int:
 
         close = get_close_matches(name, COMMANDS, 1)
         raise UsageError(f"there is no command {name!r}; " + (f"did you mean {close[0]}?" if close else "see --help"))
+    gc.disable()  # Imports make no garbage, only objects to be scanned.
     module = importlib.import_module(f"controlplane.cli.{COMMANDS[name][0]}")
+    gc.freeze()
+    gc.enable()
     return int(getattr(module, name)(leading + rest))
 
 
@@ -68,6 +73,7 @@ def main() -> NoReturn:
     for descriptor in range(3):  # Or the first socket would take the number of a closed stream.
         if not os.path.lexists(f"/proc/self/fd/{descriptor}"):
             os.open(os.devnull, os.O_RDWR)
+    keep_large_blocks()
     try:
         code = _dispatch(sys.argv[1:])
         if sys.stdout:

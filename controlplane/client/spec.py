@@ -1,7 +1,5 @@
 """Turns a command and its options into the job that is sent."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict

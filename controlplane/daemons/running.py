@@ -16,6 +16,7 @@ from controlplane.errors import ControlPlaneError, UsageError
 from controlplane.store.sqlite import StoreError
 from controlplane_agents.runtime import log
 from controlplane_agents.runtime.connection import Fatal
+from controlplane_agents.runtime.heap import keep_large_blocks
 from controlplane_schemas.bus import Connect
 
 
@@ -70,6 +71,7 @@ async def run_together(components: Iterable[Component]) -> None:
 
 def run_daemon(main: Coroutine[Any, Any, None]) -> None:
     log.configure()
+    keep_large_blocks()
     with contextlib.suppress(ValueError):
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))

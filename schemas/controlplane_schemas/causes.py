@@ -1,8 +1,12 @@
 """The reasons for which work ends, with their exit codes."""
 
-import signal
+from __future__ import annotations
 
-from controlplane_schemas.events.fields import Cause, FinalState
+import signal
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # The CLI needs only the codes.
+    from controlplane_schemas.events.fields import Cause, FinalState
 
 TIME_LIMIT = 124
 CLUSTER_FAULT = 125

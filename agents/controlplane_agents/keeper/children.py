@@ -11,6 +11,7 @@ from collections.abc import Callable
 _PR_SET_CHILD_SUBREAPER = 36
 _WNOTHREAD = 0x20000000
 _STUCK_SECONDS = 0.1
+_FIRST_THREADS = 3  # Each spends half its time waiting for an exec.
 _MOST_THREADS = 64
 
 
@@ -30,7 +31,8 @@ class Children:
         if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
             raise OSError(ctypes.get_errno(), "cannot become a subreaper")
         self._loop.add_signal_handler(signal.SIGCHLD, self._reap)
-        self._add_thread()
+        for _ in range(_FIRST_THREADS):
+            self._add_thread()
 
     def in_thread(self, work: Callable[[], Callable[[], None]]) -> None:
         """Run `work` in a spawning thread, then what it returns on the loop.
@@ -41,6 +43,10 @@ class Children:
         self._work.put(lambda: self.from_thread(self._finish, work()))
         if self._watchdog is None:
             self._watchdog = self._loop.call_later(_STUCK_SECONDS, self._check_progress, self._finished)
+
+    @property
+    def backlog(self) -> int:
+        return self._submitted - self._finished
 
     def from_thread(self, action: Callable[..., None], *arguments: object) -> None:
         self._loop.call_soon_threadsafe(action, *arguments)

@@ -16,6 +16,7 @@ from controlplane_schemas.events.keeper import KeeperOrders
 from controlplane_schemas.events.nodes import PartReport
 
 _ANSWER_FENCES_SECONDS = 600.0
+_BATCH_SECONDS = 0.01
 _REPORTS_AN_EVENT = 500
 
 
@@ -32,6 +33,8 @@ class Keeper:
         self._slots: dict[int, list[Part]] = {}
         """The parts that have not ended, in the order in which they run."""
         self._changed: dict[int, Part] = {}
+        self._unreported: dict[int, Part] = {}
+        self._flush_timer: asyncio.TimerHandle | None = None
         self._wake = asyncio.Event()
 
     async def run(self, listener: socket.socket) -> None:
@@ -83,6 +86,7 @@ class Keeper:
                 case "keeper.bury":
                     self._estate.bury(event["reports"])
                 case "keeper.ping":
+                    self._follow_up()
                     self._flush()
                     link.send(event)
                 case _ if part := self._parts.get(event.get("launch")):
@@ -118,7 +122,7 @@ class Keeper:
 
     def _on_change(self, part: Part) -> None:
         if not self._changed:
-            self._loop.call_soon(self._flush)
+            self._loop.call_soon(self._follow_up)
         self._changed[part.id] = part
         if part.phase in ("ended", "returned"):
             self._slots[part.slot].remove(part)
@@ -126,12 +130,25 @@ class Keeper:
                 del self._slots[part.slot]
                 self._wake.set()
 
-    def _flush(self) -> None:
+    def _follow_up(self) -> None:
         # Successors start only here, so that all directives of one order have been applied first.
-        changed, self._changed = list(self._changed.values()), {}
-        for part in changed:
+        changed, self._changed = self._changed, {}
+        for part in changed.values():
             self._advance(part.slot)
-        reports = [report for part in changed if (report := part.report())]
+        self._unreported.update(changed)
+        # While there is other work to get on with, routine news can wait for company: each batch costs a commit.
+        has_backlog = self._services.children.backlog > 1
+        if not all(part.went_well and (has_backlog or part.slot in self._slots) for part in changed.values()):
+            self._flush()
+        elif self._flush_timer is None:
+            self._flush_timer = self._loop.call_later(_BATCH_SECONDS, self._flush)
+
+    def _flush(self) -> None:
+        if self._flush_timer:
+            self._flush_timer.cancel()
+            self._flush_timer = None
+        reports = [report for part in self._unreported.values() if (report := part.report())]
+        self._unreported.clear()
         if self._link:
             for start in range(0, len(reports), _REPORTS_AN_EVENT):
                 self._link.send({"type": "keeper.report", "reports": reports[start : start + _REPORTS_AN_EVENT]})

@@ -66,6 +66,10 @@ class Part:
         """None while there is nothing to say but that it is held."""
         return self._news.copy() if len(self._news) > 2 or self._news["state"] != "running" else None
 
+    @property
+    def went_well(self) -> bool:
+        return self.phase == "ended" and "cause" not in self._news
+
     @cached_property
     def bootstrap(self) -> Bootstrap:
         return Bootstrap(self._layout, self)
