@@ -76,5 +76,7 @@ def _checked(table: dict[str, Any]) -> dict[str, str]:
             raise ValueError(f"{key} is set twice")
         if not isinstance(value, str) or not value.strip():
             raise ValueError(f"{key} must be text in quotes, and not empty")
+        if key == "patience":
+            parse_time(value)
         values[key] = value
     return values

@@ -1,0 +1,52 @@
+"""The command line itself."""
+
+import subprocess
+import sys
+
+import pytest
+
+from controlplane.cli.main import COMMANDS
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help_and_starts_nothing_for_it(fresh, command):
+    assert fresh.ok(command, "--help").startswith(f"usage: cplane {command}")
+    assert not any(fresh.home.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (("sumbit",), "did you mean submit?"),
+        (("show", "abc"), "'abc' is not a job id"),
+        (("wait",), "either job ids or --all"),
+        (("signal", "LOUD", 1), "'LOUD' is not a signal"),
+        (("serve",), "needs RabbitMQ"),
+        (("agent", "--name", "a b"), "a node's name must be"),
+        (("--broker", "http://me:hunter2@host", "jobs"), "the broker must be amqp://"),
+        (("jobs", "--broker", ""), "the broker is empty"),
+    ],
+)
+def test_a_usage_error_exits_with_2_and_starts_nothing(fresh, words, message):
+    done = fresh.cplane(*words)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
+    assert "hunter2" not in done.stderr
+    assert not any(fresh.home.iterdir())
+
+
+def test_a_command_through_a_socket_imports_no_heavy_library(fresh):
+    fresh.ok("local", "start")
+    words = [sys.executable, "-X", "importtime", "-m", "controlplane", "run", "true"]
+    imports = subprocess.run(words, env=fresh.env, capture_output=True, text=True, check=True).stderr.split()
+    assert "argparse" in imports
+    assert not {"asyncio", "kombu", "marshmallow", "pika", "psutil", "structlog", "subprocess"} & set(imports)
+
+
+def test_output_that_cannot_be_written_is_an_error_and_stays_readable(fresh):
+    with open("/dev/full", "w") as full:
+        done = fresh.cplane("run", "echo", "precious", stdout=full)
+        assert fresh.cplane("jobs", "--all", stdout=full).returncode == 1
+    assert done.returncode == 1
+    assert "No space left on device" in done.stderr
+    assert fresh.ok("logs", 1) == "precious\n"
