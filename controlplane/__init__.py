@@ -16,8 +16,17 @@ if TYPE_CHECKING:
     from controlplane.errors import Refused as Refused
     from controlplane.errors import Unreachable as Unreachable
     from controlplane.errors import UsageError as UsageError
+    from controlplane_agents.rank.errors import BootstrapError as BootstrapError
+    from controlplane_agents.rank.peers import Peer as Peer
+    from controlplane_agents.rank.peers import Step as Step
+    from controlplane_agents.rank.rank import Message as Message
+    from controlplane_agents.rank.rank import Rank as Rank
+    from controlplane_agents.rank.rank import bootstrap as bootstrap
 
 _NAMES = {
+    "controlplane_agents.rank.errors": "BootstrapError",
+    "controlplane_agents.rank.peers": "Peer Step",
+    "controlplane_agents.rank.rank": "Message Rank bootstrap",
     "controlplane.client.client": "Client",
     "controlplane.client.results": "ClusterEvent Completed Job JobDetail Node Output Status",
     "controlplane.errors": "ControlPlaneError Refused Unreachable UsageError",

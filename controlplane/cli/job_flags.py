@@ -32,6 +32,7 @@ def job_parser(command: str, description: str) -> Parser:
     add("--exclusive", action="store_true", help="share no node with another job")
     add("-O", "--overcommit", action="store_true", help="run even with more tasks than the cluster has CPUs")
     add("-m", "--distribution", choices=("block", "cyclic"), help="how ranks are dealt to nodes (default: block)")
+    add("--routing", choices=("direct", "debruijn"), help="how its nodes reach each other (default: by their number)")
     add("-D", "--chdir", metavar="DIR", help="working folder (default: this one)")
     add("--env", type=_variable, action="append", metavar="K=V", help="add to the environment; may be repeated")
     add("-o", "--output", metavar="FILE", help="write output to FILE; expands %%j %%A %%a %%t %%x %%N")

@@ -28,6 +28,7 @@ class JobOptions(TypedDict, total=False):
     exclusive: bool
     overcommit: bool
     distribution: Literal["block", "cyclic"] | None
+    routing: Literal["direct", "debruijn"] | None
     chdir: StrPath | None
     env: Mapping[str, str] | None
     """Added to this process's environment."""
@@ -107,6 +108,7 @@ def build_spec(command: Command, options: JobOptions, origin: Origin) -> dict[st
         "exclusive": options.get("exclusive") or None,
         "overcommit": options.get("overcommit") or None,
         "distribution": options.get("distribution"),
+        "routing": options.get("routing"),
         "time_limit": (parse_time(time) if isinstance(time, str) else time) or None,
         "array": _array(options.get("array")),
         "output": None if output is None else os.fspath(output),

@@ -17,6 +17,7 @@ from controlplane.manager.service import Manager
 from controlplane.manager.state import Policy, State
 from controlplane.store.sqlite import Store
 from controlplane_agents.agent.core import NodeSpec
+from controlplane_agents.agent.network import LOCAL_ONLY
 from controlplane_agents.agent.run_as import RunAs
 from controlplane_agents.agent.service import Agent
 from controlplane_agents.runtime.connection import first_of
@@ -36,7 +37,7 @@ def node_specs(folder: str, account: str) -> list[NodeSpec]:
     shape = load_json(os.path.join(folder, SHAPE)) or {"nodes": 1, "cpus": None}
     count = shape["nodes"]
     names = [default_node_name()] if count == 1 else [f"node{number}" for number in range(1, count + 1)]
-    return [NodeSpec(name, shape["cpus"] or usable_cpus(), account) for name in names]
+    return [NodeSpec(name, shape["cpus"] or usable_cpus(), LOCAL_ONLY, account) for name in names]
 
 
 async def _until(condition: Callable[[], object], seconds: float | None = None) -> None:

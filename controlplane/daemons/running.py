@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from typing import Any, Protocol
 
-from controlplane.bus.address import parse_address
+from controlplane.bus.address import BrokerAddress, parse_address
 from controlplane.errors import ControlPlaneError, UsageError
 from controlplane.store.sqlite import StoreError
 from controlplane_agents.runtime import log
@@ -26,8 +26,7 @@ class Component(Protocol):
     def stop(self) -> None: ...
 
 
-def rabbit(broker: str | None, command: str) -> tuple[Connect, str]:
-    """How to connect, and as which account."""
+def rabbit(broker: str | None, command: str) -> tuple[Connect, BrokerAddress]:
     if broker is None or broker.startswith("unix:"):
         raise UsageError(
             f"`cplane {command}` needs RabbitMQ: give --broker amqp://... or set CPLANE_BROKER\n"
@@ -36,7 +35,7 @@ def rabbit(broker: str | None, command: str) -> tuple[Connect, str]:
     from controlplane.bus.rabbit import RabbitBus
 
     address = parse_address(broker)
-    return partial(RabbitBus.connect, address), address.account
+    return partial(RabbitBus.connect, address), address
 
 
 def default_node_name() -> str:

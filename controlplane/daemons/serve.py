@@ -68,13 +68,13 @@ def _gateway(connect: Connect, path: str | None) -> Gateway:
 
 
 def serve(broker: str | None, options: ServeOptions) -> None:
-    connect, account = rabbit(broker, "serve")
+    connect, address = rabbit(broker, "serve")
 
     async def main() -> None:
         components: list[Component] = []
         if "manager" in options.components:
             policy = Policy(
-                {"manager": account, "admins": options.admins, "gateways": options.gateway_accounts},
+                {"manager": address.account, "admins": options.admins, "gateways": options.gateway_accounts},
                 lost_after=options.lost_after,
             )
             components.append(_StoredManager(connect, os.path.join(settings.home(), "manager"), policy))

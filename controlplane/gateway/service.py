@@ -5,7 +5,6 @@ import itertools
 import os
 import pwd
 import socket
-import struct
 from collections import Counter
 from collections.abc import Callable
 
@@ -13,13 +12,13 @@ import structlog
 
 from controlplane.bus.bounce import bounces, by_key
 from controlplane_agents.runtime.connection import first_of, stay_connected, until_lost
+from controlplane_agents.runtime.files import peer_uid
 from controlplane_agents.runtime.link import Link
 from controlplane_schemas import limits, routes, wire
 from controlplane_schemas.bus import Bus, Connect, Message
 from controlplane_schemas.validation import request_id, validated
 from controlplane_schemas.wire import Event, InvalidEvent
 
-_PEER = struct.Struct("iII")  # pid, uid, gid
 _UNREAD_BYTES = 256 * limits.MIB
 CONNECTIONS_A_USER = 4096
 
@@ -40,8 +39,7 @@ class _Caller(Link):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        credentials = transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size)
-        self.user = user_name(_PEER.unpack(credentials)[1])
+        self.user = user_name(peer_uid(transport.get_extra_info("socket")))
         self._gateway.admit(self)
 
     def connection_lost(self, exc: Exception | None) -> None:

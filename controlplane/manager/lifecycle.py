@@ -91,25 +91,9 @@ def take_report(state: State, node: Node, step: Step, report: PartReport) -> Non
     if is_open and "failure" in report and "failure" not in allocation.row:
         allocation.row["failure"] = report["failure"]
         state.save(allocation)
-    if is_open and "cause" in report:
-        stop(state, allocation, report["cause"])
-    _check_fence(state, node, step, report)
     if is_open and report["state"] == "ended":
         part: PartRow = {"exit_codes": report.get("exit_codes", []), "output": report.get("output", 0)}
         end_part(state, node, step, part, report.get("elapsed"))
-
-
-def _check_fence(state: State, node: Node, step: Step, report: PartReport) -> None:
-    """Fail the job once some rank waits in a fence that another, now gone, never entered."""
-    step.waiting = max(step.waiting, report.get("waiting", 0))
-    left = report.get("left")
-    if left and (step.leaver is None or left["fences"] < step.leaver[0]["fences"]):
-        step.leaver = (left, node.name)
-    if step.leaver and step.leaver[0]["fences"] < step.waiting:
-        leaver, where = step.leaver
-        missed = "a fence" if leaver["fences"] else "MPI_Init or its first fence"
-        what = f"ended before {missed}, where other ranks are waiting for it"
-        stop(state, step.allocation, causes.rank_failure("left_early", 1, leaver["rank"], where, what))
 
 
 def lose_part(state: State, node: Node, step: Step, why: str) -> None:
@@ -122,13 +106,20 @@ def end_part(state: State, node: Node, step: Step, part: PartRow, elapsed: float
     state.ledger.put("parts", (allocation.id, step.launch, step.open.pop(node.name)), part)
     if step.open:
         return
-    # Nodes hold on until now, because an ended part may still have to answer for the step's last fence.
+    # Nodes hold on until now, because an ended part may still have to answer for the step's last fence. They hold
+    # the first step until the very end, because the job's names and letters go with it.
+    if step.row["number"]:
+        _forget(state, step)
+    state.ledger.touch(allocation.job)
+    if not any(other.open for other in allocation.steps):
+        _forget(state, allocation.steps[0])
+        _end(state, allocation, elapsed)
+
+
+def _forget(state: State, step: Step) -> None:
     for member in state.nodes_of(step):
         member.steps.pop(step.launch, None)
         state.orders.forget(member, step.launch)
-    state.ledger.touch(allocation.job)
-    if not any(other.open for other in allocation.steps):
-        _end(state, allocation, elapsed)
 
 
 def _end(state: State, allocation: Allocation, elapsed: float | None) -> None:

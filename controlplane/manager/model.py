@@ -98,6 +98,9 @@ class Step:
     waiting: int = 0
     leaver: tuple[Leaver, str] | None = None
     """The rank that ended after the fewest fences, and its node."""
+    awaited: dict[str, list[str]] = field(default_factory=dict)
+    """By the root of a fence: the nodes that it has long been waiting for."""
+    finalized: set[str] = field(default_factory=set)
 
 
 @dataclass(eq=False, slots=True)

@@ -2,7 +2,7 @@
 
 import signal
 
-from controlplane.manager import dispatch, lifecycle
+from controlplane.manager import dispatch, lifecycle, steps
 from controlplane.manager.ledger import Refusal
 from controlplane.manager.model import Node
 from controlplane.manager.orders import directive_for
@@ -102,7 +102,7 @@ def _resync(state: State, node: str, session: str) -> None:
 def _take_reports(state: State, node: Node, reports: list[PartReport]) -> None:
     for report in reports:
         if step := node.steps.get(report["launch"]):
-            lifecycle.take_report(state, node, step, report)
+            steps.take_report(state, node, step, report)
         elif report["state"] != "running":
             state.orders.forget(node, report["launch"])
 

@@ -83,6 +83,9 @@ class OrderBook:
             spec = job.spec.copy()
             spec["env"] = self._environment_of(job)
             spec["programs"] = members[0].row.get("programs", spec["programs"])
+            spec["cwd"] = members[0].row.get("cwd", spec["cwd"])
+            if "origin" in members[0].row:
+                spec.pop("distribution", None)
             if "array" in spec:
                 spec["array"] = "0"  # Nodes need to know only that it is one.
             spec.pop("nodelist", None)
@@ -107,6 +110,8 @@ def _launch(step: Step) -> Launch:
         launch["index"] = allocation.row["index"]
     if step.row["number"]:
         launch["step"] = step.row["number"]
+    if "origin" in step.row:
+        launch["origin"] = step.row["origin"]
     if allocation.row["attempt"] > 1:
         launch["attempt"] = allocation.row["attempt"]
     if directive := directive_for(step):

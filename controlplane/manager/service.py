@@ -26,7 +26,7 @@ TICK_SECONDS = 0.25
 _EVENTS_A_TURN = 1000
 _STANDBY_POLL_SECONDS = 0.2
 _BINDINGS = [(routes.COMMANDS, routes.MANAGER_KEY), (routes.REPORTS, "node.*")]
-_QUIET_NOTICES = ("job.",)
+_QUIET_NOTICES = ("job.", "step.")
 
 
 class Manager:

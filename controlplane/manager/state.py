@@ -107,7 +107,7 @@ class State:
     def add_step(self, launch: int, row: StepRow, allocation: Allocation, open_parts: dict[str, int]) -> Step:
         step = Step(launch, row, allocation, open_parts)
         allocation.steps.append(step)
-        if open_parts:
+        if open_parts or not row["number"]:
             for node in self.nodes_of(step):
                 node.steps[launch] = step
         return step

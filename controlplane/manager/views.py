@@ -82,13 +82,18 @@ def _explain(state: State, row: JobRow, allocation: AllocationRow | None, cause:
         return Wait("ending", f"its tasks are being stopped: {allocation['cause']['message']}")
     if allocation["started"] is None:
         return Wait("queued", f"it is queued on {allocation['shares'][0][0]}, behind a short task")
+    live = state.jobs[row["id"]].allocations[allocation["index"]]
+    if awaited := sorted({node for step in live.steps for nodes in step.awaited.values() for node in nodes}):
+        return Wait("fence", f"some ranks are waiting in a fence for those on {', '.join(awaited)}")
     return Wait("running", "")
 
 
 def task_groups(steps: list[StoredStep], distribution: str) -> list[TaskGroup]:
     groups: list[TaskGroup] = []
     for step in steps:
-        for position, ranks in enumerate(rank_map(step["row"]["counts"], distribution)):
+        for position, ranks in enumerate(
+            rank_map(step["row"]["counts"], "block" if "origin" in step["row"] else distribution)
+        ):
             part = step["parts"].get(position)
             unknown: list[int | None] = [None] * len(ranks)
             codes = part["exit_codes"] if part and len(part["exit_codes"]) == len(ranks) else unknown

@@ -4,7 +4,7 @@ from typing import Any, NotRequired, TypedDict
 
 from controlplane_schemas.events.fields import Cause, JobState, NodeState
 from controlplane_schemas.events.jobs import JobSpec, Program
-from controlplane_schemas.events.nodes import Directive
+from controlplane_schemas.events.nodes import Directive, Origin
 
 KEYS = {
     "counters": ("name",),
@@ -94,6 +94,10 @@ class StepRow(TypedDict):
     counts: list[int]
     programs: NotRequired[list[Program]]
     """Absent for the first step, which runs the job's own."""
+    cwd: NotRequired[str]
+    origin: NotRequired[Origin]
+    announced: NotRequired[list[str]]
+    """The public events about its bootstrap so far."""
 
 
 class PartRow(TypedDict):

@@ -19,8 +19,9 @@ def cause(state: FinalState, reason: str, exit_code: int, message: str) -> Cause
     return {"state": state, "reason": reason, "exit_code": exit_code, "message": message[:_LONGEST_MESSAGE]}
 
 
-def rank_failure(reason: str, exit_code: int, rank: int, node: str, what: str) -> Cause:
-    return {**cause("failed", reason, exit_code, f"rank {rank} on {node} {what}"), "rank": rank, "node": node}
+def rank_failure(reason: str, exit_code: int, rank: int, node: str, what: str, step: int = 0) -> Cause:
+    who = f"rank {rank} of step {step}" if step else f"rank {rank}"
+    return {**cause("failed", reason, exit_code, f"{who} on {node} {what}"), "rank": rank, "node": node}
 
 
 def node_fault(state: FinalState, reason: str, node: str, message: str) -> Cause:

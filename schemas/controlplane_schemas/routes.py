@@ -66,9 +66,11 @@ _GROUPS = {
     Route(REPLIES, ("manager", "node"), None): "reply.error",
     Route(ORDERS, ("manager",), None): "node.welcome node.rejected node.resync node.orders",
     Route(REPORTS, ("node",), _by_node): "node.hello node.report",
-    Route(TRAFFIC, ("node",), None): "fence.part fence.done",
+    Route(TRAFFIC, ("node",), None): """
+        fence.part fence.done letter.receipt letter.answer rank.message rank.watch rank.modex
+        name.publish name.lookup name.unpublish""",
     Route(EVENTS, ("manager",), lambda event: f"job.{event['job']}"): """
-        job.submitted job.started job.requeued job.ended job.element_failed""",
+        job.submitted job.started job.requeued job.ended job.element_failed step.init step.finalize step.abort""",
     Route(EVENTS, ("manager",), _by_node): "node.boot node.up node.unreachable node.shutdown node.removed",
     Route(EVENTS, ("manager",), lambda _: MANAGER_KEY): "manager.boot manager.shutdown",
     Route(JOURNAL, ("manager",), lambda _: MANAGER_KEY): "journal.marker journal.entry",

@@ -3,6 +3,7 @@
 On the wire an event's `data` is its length, and the bytes of all events follow the JSON in order.
 """
 
+import itertools
 import json
 import struct
 from collections.abc import Iterable, Iterator, Mapping
@@ -54,6 +55,11 @@ def encode(events: Iterable[Event], **header: str | list[str]) -> Iterator[bytes
 def _join(opening: str, texts: list[str], blobs: list[bytes]) -> bytes:
     head = f"{opening}{','.join(texts)}]}}".encode()
     return b"".join([head, b"\0", *blobs]) if blobs else head
+
+
+def split(data: bytes, sizes: Iterable[int]) -> list[bytes]:
+    """The pieces that were joined into one event's `data`."""
+    return [data[start:end] for start, end in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
 
 def check_size(size: int, limit: int) -> None:

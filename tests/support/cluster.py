@@ -68,6 +68,7 @@ class Cluster:
         elif "manager" in self.daemons:
             for job in self.client.jobs():
                 self.cplane("cancel", "-s", "KILL", job.id)
+                self.client.wait(job.id, timeout=20)
         for name in sorted(self.daemons, key=lambda name: name == "manager"):
             self.stop(name)
 
@@ -84,7 +85,11 @@ class Cluster:
         return found
 
     def keeper(self, node):
-        (found,) = (each for each in self.processes() if each.cmdline()[3:5] == ["controlplane_agents.keeper", node])
+        forks = [each for each in self.processes() if each.cmdline()[3:5] == ["controlplane_agents.keeper", node]]
+        return min(forks, key=lambda each: (each.create_time(), each.pid))
+
+    def pmix_server(self, node):
+        (found,) = (each for each in self.keeper(node).children() if each.name() == "cplane-pmix")
         return found
 
     @property

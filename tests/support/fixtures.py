@@ -32,7 +32,13 @@ def fresh(tmp_path):
         yield unstarted
 
 
-@pytest.fixture(scope="session", params=["mpich"])
-def mpi_program(request, tmp_path_factory):
+@pytest.fixture(scope="session", params=["mpich", "openmpi"])
+def mpi_program(request, build):
+    """One of each family."""
+    return lambda name: build(request.param, name)
+
+
+@pytest.fixture(scope="session")
+def build(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mpi")
-    return lambda name: mpi.build(request.param, name, folder)
+    return lambda library, name: mpi.build(library, name, folder)

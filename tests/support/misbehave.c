@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static void finalize(void) { MPI_Finalize(); }
 
@@ -19,6 +20,11 @@ int main(int argc, char **argv) {
     if (rank == 0 && !strcmp(how, "abort")) MPI_Abort(MPI_COMM_WORLD, 7);
     if (rank == 0 && !strcmp(how, "crash")) raise(SIGKILL);
     if (rank == 0 && !strcmp(how, "no-finalize")) return 0;
+    if (!strcmp(how, "linger")) {
+        puts("initialized");
+        fflush(stdout);
+        if (rank == 0) pause();
+    }
     MPI_Barrier(MPI_COMM_WORLD);
     return MPI_Finalize();
 }

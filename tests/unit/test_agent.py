@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from controlplane_agents.agent.core import AgentCore, NodeSpec
+from controlplane_agents.agent.network import LOCAL_ONLY
 from controlplane_schemas.routes import ROUTES
 from controlplane_schemas.validation import validated
 from controlplane_schemas.wire import InvalidEvent
@@ -18,7 +19,10 @@ class Node:
         self.published, self.to_keepers, self.saved = [], [], []
         tokens = map("t{}".format, itertools.count())
         self.core = AgentCore(
-            NodeSpec("n1", 4), {"incarnation": "first", "cluster": "c", "trust": TRUST}, self, tokens.__next__
+            NodeSpec("n1", 4, LOCAL_ONLY),
+            {"incarnation": "first", "cluster": "c", "trust": TRUST},
+            self,
+            tokens.__next__,
         )
         for hello in hellos:
             self.core.keeper_hello("alice", {"held": [], "reports": [], "crashed": False, **hello}, [])

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol, TypedDict
 
 from controlplane_agents.agent.holdings import Holdings
 from controlplane_schemas import causes
-from controlplane_schemas.events.keeper import KeeperHello
+from controlplane_schemas.events.keeper import KeeperHello, Network
 from controlplane_schemas.events.nodes import Directive, Orders, Work
 from controlplane_schemas.limits import MIB
 from controlplane_schemas.routes import node_key
@@ -31,6 +31,7 @@ class Identity(TypedDict):
 class NodeSpec(NamedTuple):
     name: str
     cpus: int
+    network: Network
     manager_account: str | None = None
     """Whose orders it takes. By default, those of the first manager that it meets."""
 
@@ -200,7 +201,7 @@ class AgentCore:
             holdings.owners[launch["id"]] = owner
             if self._leaving and len(launch["nodes"]) == 1 and "step" not in launch:
                 launch.setdefault("directive", {"launch": launch["id"]})["recall"] = True
-        self._order(owner, work={**work, "launches": launches})
+        self._order(owner, work={**work, "launches": launches}, network=self._spec.network)
         if self._early:
             self._keep_early([(until, event) for until, event in self._early if not self._pass_traffic(event)])
 

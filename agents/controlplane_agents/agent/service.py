@@ -45,6 +45,7 @@ class Agent:
         self._lock = try_lock(os.path.join(folder, "lock"))
         if self._lock is None:
             raise Fatal(f"an agent named {spec.name} is already running here; give this one another --name")
+        self._log.info("starting", cpus=spec.cpus, **spec.network)
         self._identity_file = os.path.join(folder, "node.json")
         new: Identity = {"incarnation": _new_token(), "cluster": None, "trust": None}
         self.core = AgentCore(spec, load_json(self._identity_file) or new, self, _new_token)

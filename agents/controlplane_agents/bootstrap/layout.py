@@ -25,6 +25,10 @@ class Layout:
         self.distribution = spec.get("distribution", "block")
         self.ranks = ranks_at(self.counts, self.position, self.distribution)
         self.programs = spec["programs"]
+        self.cwd = spec["cwd"]
+        self.routing = spec.get("routing")
+        self.origin = launch.get("origin")
+        self.job_nodes = self.origin["job_nodes"] if self.origin else self.nodes
 
     @cached_property
     def ranks_by_position(self) -> list[list[int]]:

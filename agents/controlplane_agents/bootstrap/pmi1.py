@@ -4,14 +4,21 @@ import itertools
 import re
 from collections.abc import Callable
 
-from controlplane_agents.bootstrap.step import Bootstrap, RankError
+from controlplane_agents.bootstrap import values
+from controlplane_agents.bootstrap.host import RankError
+from controlplane_agents.bootstrap.names import Done
+from controlplane_agents.bootstrap.pmi1_spawn import SpawnReader, SpawnRequest
+from controlplane_agents.bootstrap.step import Bootstrap
+from controlplane_agents.bootstrap.stepmap import user_name
+from controlplane_schemas.limits import MAX_KEY_LENGTH
 
 MAX_LINE_BYTES = 65536
 _MAX_KEY = 64
 _MAX_VALUE = 1024
 _LONGEST_MAPPING = 960  # The whole reply must fit in MPICH's 1024-byte line.
 _FIELD = re.compile(r"([^ =]+)=([^ ]*)")
-_TO_END_OF_LINE = re.compile(r" (value|message|error_msg)=(.*)")
+_TO_END_OF_LINE = re.compile(r" (value|message|error_msg|port)=(.*)")
+_SERVICE = re.compile(r" service=(.*)")
 
 
 def process_mapping(positions: list[int]) -> str | None:
@@ -31,10 +38,13 @@ def process_mapping(positions: list[int]) -> str | None:
 
 
 def parse(line: str) -> dict[str, str]:
-    """Values may hold `=`, and those that end a line may hold spaces too."""
-    tail = _TO_END_OF_LINE.search(line)
-    fields = dict(_FIELD.findall(line[: tail.start()] if tail else line))
-    return {**fields, tail[1]: tail[2]} if tail else fields
+    """Values may hold `=`. A service's name, and the values that end a line, may hold spaces too."""
+    late: dict[str, str] = {}
+    if not line.startswith(("cmd=lookup_name", "cmd=unpublish_name")) and (tail := _TO_END_OF_LINE.search(line)):
+        line, late[tail[1]] = line[: tail.start()], tail[2]
+    if service := _SERVICE.search(line):
+        line, late["service"] = line[: service.start()], service[1]
+    return {**dict(_FIELD.findall(line)), **late}
 
 
 class Pmi1Session:
@@ -47,6 +57,7 @@ class Pmi1Session:
         self._write = write
         self._unfinished = b""
         self._broken = False
+        self._spawn_reader = SpawnReader()
 
     def feed(self, data: bytes) -> None:
         if self._broken:
@@ -62,6 +73,10 @@ class Pmi1Session:
             self._bootstrap.reject(self._rank, error)
 
     def _take(self, line: str) -> None:
+        if self._spawn_reader.in_block or line.rstrip() == "mcmd=spawn":
+            if request := self._spawn_reader.take(line):
+                self._spawn(request)
+            return
         fields = parse(line)
         command = fields.get("cmd", "")
         handler = getattr(self, f"_on_{command}", None) if command.isidentifier() else None
@@ -81,7 +96,7 @@ class Pmi1Session:
     def _on_init(self, fields: dict[str, str]) -> None:
         supported = fields["pmi_version"] == "1"
         if supported:
-            self._bootstrap.attendance.initialize(self._rank, "pmi1")
+            self._bootstrap.initialize(self._rank, "pmi1")
         self._reply("response_to_init", 0 if supported else -1, pmi_version=1, pmi_subversion=1)
 
     def _on_get_maxes(self, _: dict[str, str]) -> None:
@@ -118,8 +133,38 @@ class Pmi1Session:
     def _on_barrier_in(self, _: dict[str, str]) -> None:
         self._bootstrap.barrier(self._rank, lambda: self._reply("barrier_out"))
 
+    def _service(self, fields: dict[str, str]) -> str:
+        if len(fields["service"]) > MAX_KEY_LENGTH:
+            raise RankError(f"used a service name of more than {MAX_KEY_LENGTH:,} bytes")
+        return user_name(values.decode(values.TEXT + fields["service"].encode("latin-1")))
+
+    def _result(self, command: str) -> Done:
+        return lambda outcome, _: self._reply(command) if outcome == "ok" else self._reply(command, 1, msg=outcome)
+
+    def _on_publish_name(self, fields: dict[str, str]) -> None:
+        port = values.TEXT + fields["port"].encode("latin-1")
+        self._bootstrap.hub.publish(self._service(fields), port, self._result("publish_result"))
+
+    def _on_unpublish_name(self, fields: dict[str, str]) -> None:
+        self._bootstrap.hub.unpublish(self._service(fields), self._result("unpublish_result"))
+
+    def _on_lookup_name(self, fields: dict[str, str]) -> None:
+        def answer(outcome: str, value: bytes) -> None:
+            if outcome == "ok" and value.startswith(values.TEXT) and b"\n" not in value:
+                self._reply("lookup_result", port=value[1:].decode("latin-1"))
+            else:
+                self._reply("lookup_result", 1, msg="service_not_found")
+
+        self._bootstrap.hub.lookup(self._service(fields), 0, answer)
+
+    def _spawn(self, request: SpawnRequest) -> None:
+        try:
+            self._bootstrap.spawn(self._rank, *request, lambda _: self._reply("spawn_result"))
+        except ValueError as error:
+            self._reply("spawn_result", -1, msg=str(error).replace(" ", "_"))
+
     def _on_finalize(self, _: dict[str, str]) -> None:
-        self._bootstrap.attendance.finalize(self._rank, "pmi1")
+        self._bootstrap.finalize(self._rank, "pmi1")
         self._reply("finalize_ack")
 
     def _on_abort(self, fields: dict[str, str]) -> None:

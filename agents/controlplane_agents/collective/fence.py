@@ -4,12 +4,12 @@ Pieces merge on their way up the routing tree, and the root broadcasts the whole
 that is still waiting repeats its own piece, straight to the root: a dead relay costs time, never the fence.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from controlplane_agents.collective.gather import Gather
 from controlplane_agents.collective.routing import Routing
+from controlplane_schemas import wire
 from controlplane_schemas.events.bootstrap import FenceDone, FencePart, Pieces
 from controlplane_schemas.limits import MAX_FENCE_BYTES
 
@@ -51,6 +51,12 @@ class Fence:
     @property
     def answers_for_others(self) -> bool:
         return self._last_done is not None and len(self._members) > 1
+
+    @property
+    def missing(self) -> list[int]:
+        """At the root, once a round has begun: the nodes that it waits for."""
+        gather = self._gathers.get(self._round)
+        return gather.missing if gather and self._parent is None else []
 
     def enter(self, data: bytes) -> list[Outgoing]:
         self._own = data
@@ -102,8 +108,7 @@ class Fence:
 
 
 def _unpack(pieces: Pieces) -> dict[int, bytes]:
-    bounds = itertools.pairwise([0, *itertools.accumulate(pieces["sizes"])])
-    return {at: pieces["data"][start:end] for at, (start, end) in zip(pieces["positions"], bounds, strict=False)}
+    return dict(zip(pieces["positions"], wire.split(pieces["data"], pieces["sizes"]), strict=False))
 
 
 class Fences:

@@ -8,10 +8,9 @@ Answer = TypeVar("Answer")
 
 
 class Gather(Generic[Member, Answer]):
-    def __init__(self, members: Iterable[Member], deadline: float = float("inf")) -> None:
+    def __init__(self, members: Iterable[Member]) -> None:
         self.answers: dict[Member, Answer] = {}
         self._missing = dict.fromkeys(members)
-        self._deadline = deadline
 
     def add(self, member: Member, answer: Answer) -> bool:
         """Take a member's first answer. False for a repeat or a stranger."""
@@ -28,7 +27,3 @@ class Gather(Generic[Member, Answer]):
     @property
     def missing(self) -> list[Member]:
         return list(self._missing)
-
-    def overdue(self, now: float) -> list[Member]:
-        """Those who had not answered by the deadline."""
-        return self.missing if now >= self._deadline else []

@@ -7,12 +7,15 @@ import queue
 import signal
 import threading
 from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 _PR_SET_CHILD_SUBREAPER = 36
 _WNOTHREAD = 0x20000000
 _STUCK_SECONDS = 0.1
 _FIRST_THREADS = 3  # Each spends half its time waiting for an exec.
 _MOST_THREADS = 64
+_Result = TypeVar("_Result")
 
 
 class Children:
@@ -43,6 +46,24 @@ class Children:
         self._work.put(lambda: self.from_thread(self._finish, work()))
         if self._watchdog is None:
             self._watchdog = self._loop.call_later(_STUCK_SECONDS, self._check_progress, self._finished)
+
+    async def call(self, work: Callable[[], _Result], then: Callable[[_Result], None] = lambda _: None) -> _Result:
+        """The same for a coroutine. `then` runs in time to `watch` a process that `work` has started."""
+        future: asyncio.Future[_Result] = self._loop.create_future()
+
+        def succeed(result: _Result) -> None:
+            then(result)
+            if not future.done():
+                future.set_result(result)
+
+        def attempt() -> Callable[[], None]:
+            try:
+                return partial(succeed, work())
+            except OSError as error:
+                return partial(lambda error: None if future.done() else future.set_exception(error), error)
+
+        self.in_thread(attempt)
+        return await future
 
     @property
     def backlog(self) -> int:

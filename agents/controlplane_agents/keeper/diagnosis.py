@@ -23,10 +23,16 @@ class Attempt(NamedTuple):
     search_path: str
 
 
+def shortage(error: OSError) -> StartError:
+    return StartError(
+        "node_exhausted", CLUSTER_FAULT, f"could not be started: {error.strerror}; check the node's limits"
+    )
+
+
 def diagnose(error: OSError, attempt: Attempt) -> StartError:
     program, folder = attempt.program, attempt.folder
     if error.errno in _SHORTAGES:
-        return StartError("node_exhausted", CLUSTER_FAULT, f"could not be started: {error.strerror}; check `ulimit`")
+        return shortage(error)
     if not (os.path.isdir(folder) and os.access(folder, os.X_OK)):
         what = f"cannot enter the folder {folder}: {error.strerror}; choose one that the node has with -D"
         return StartError("bad_folder", CLUSTER_FAULT, what)

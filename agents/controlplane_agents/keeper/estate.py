@@ -5,6 +5,7 @@ import os
 import signal
 import time
 
+from controlplane_agents.keeper.scratch import Scratch, remove_abandoned_memory
 from controlplane_agents.keeper.sweeper import send_signal, tasks_of_dead_keeper
 from controlplane_agents.runtime.files import load_json, save_json
 from controlplane_schemas.events.nodes import PartReport
@@ -22,6 +23,8 @@ class Estate:
         self.token = os.urandom(8).hex()
         if not left["clean"]:
             _end_tasks(left["token"])
+            Scratch(left["token"]).remove_all()
+            remove_abandoned_memory(os.stat(_FILE).st_mtime)
         save_json(_FILE, {"clean": False, "token": self.token, "reports": []})
 
     def bury(self, reports: list[PartReport]) -> None:

@@ -1,23 +1,36 @@
 """Takes the agent's orders, and holds each launch's outcome until the manager has recorded it."""
 
 import asyncio
+import os
 import socket
 import traceback
 from typing import Any
 
+from controlplane_agents.bootstrap.step import Bootstrap
 from controlplane_agents.keeper.children import Children
 from controlplane_agents.keeper.estate import Estate
-from controlplane_agents.keeper.part import Part, Services
+from controlplane_agents.keeper.part import Part
+from controlplane_agents.keeper.pmix_process import PmixProcesses
+from controlplane_agents.keeper.ports import Ports
+from controlplane_agents.keeper.rank_socket import serve_ranks
+from controlplane_agents.keeper.scratch import Scratch
+from controlplane_agents.keeper.services import Services
 from controlplane_agents.keeper.streams import Streams
 from controlplane_agents.keeper.sweeper import Sweeper
 from controlplane_agents.runtime.link import Link
 from controlplane_schemas import wire
+from controlplane_schemas.events.fields import Cause
 from controlplane_schemas.events.keeper import KeeperOrders
-from controlplane_schemas.events.nodes import PartReport
+from controlplane_schemas.events.nodes import Launch, PartReport
 
 _ANSWER_FENCES_SECONDS = 600.0
 _BATCH_SECONDS = 0.01
 _REPORTS_AN_EVENT = 500
+
+
+def _machine() -> str:
+    with open("/proc/sys/kernel/random/boot_id") as boot:
+        return f"{boot.read().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
 
 
 class Keeper:
@@ -27,7 +40,20 @@ class Keeper:
         self._loop.set_exception_handler(self._on_exception)
         children, self._streams = Children(), Streams()
         sweeper = Sweeper(children, estate.token, self._warn)
-        self._services = Services(node, children, sweeper, self._streams, self._transmit, self._on_change)
+        self._services = Services(
+            node,
+            _machine(),
+            children,
+            sweeper,
+            self._streams,
+            Scratch(estate.token),
+            Ports(),
+            PmixProcesses(node, children),
+            {},
+            self._transmit,
+            self._on_change,
+            self._fail_job,
+        )
         self._link: Link | None = None
         self._parts: dict[int, Part] = {}
         self._slots: dict[int, list[Part]] = {}
@@ -40,6 +66,7 @@ class Keeper:
     async def run(self, listener: socket.socket) -> None:
         """Serve one agent after another. Return when there is none, and nothing is running."""
         listener.setblocking(False)
+        ranks = await serve_ranks(self._estate.token, self._running_bootstrap)
         while connection := await self._next_agent(listener):
             _, link = await self._loop.create_unix_connection(lambda: Link(self._receive), sock=connection)
             self._link = link
@@ -50,6 +77,7 @@ class Keeper:
             await link.closed.wait()
             self._link = None
         listener.close()
+        ranks.close()
         self._estate.leave(self._reports())
 
     async def _next_agent(self, listener: socket.socket) -> socket.socket | None:
@@ -89,8 +117,20 @@ class Keeper:
                     self._follow_up()
                     self._flush()
                     link.send(event)
-                case _ if part := self._parts.get(event.get("launch")):
-                    part.bootstrap.receive(event)
+                case "fence.part" | "fence.done":
+                    if part := self._parts.get(event["launch"]):
+                        part.wireup.bootstrap.receive(event)
+                case _ if hub := self._services.hubs.get(event.get("launch")):
+                    hub.receive(event)
+
+    def _running_bootstrap(self, launch: int) -> Bootstrap | None:
+        part = self._parts.get(launch)
+        return part.wireup.bootstrap if part and part.phase == "running" else None
+
+    def _fail_job(self, allocation: int, cause: Cause) -> None:
+        running = (part for part in self._parts.values() if part.allocation == allocation and part.phase == "running")
+        if part := next(running, None):
+            part.fail(cause)
 
     def _take_orders(self, orders: KeeperOrders) -> None:
         directives = list(orders.get("directives", ()))
@@ -98,9 +138,12 @@ class Keeper:
         if work := orders.get("work"):
             for launch in work["launches"]:
                 if launch["id"] not in self._parts and launch["id"] not in self._estate.reports:
-                    part = self._parts[launch["id"]] = Part(self._services, orders["cluster"], work, launch)
+                    part = self._parts[launch["id"]] = Part(
+                        self._services, orders["cluster"], work, launch, orders["network"]
+                    )
                     self._slots.setdefault(part.slot, []).append(part)
                     slots.add(part.slot)
+                    self._tell_parent(launch)
                 if "directive" in launch:
                     directives.append(launch["directive"])
         for directive in directives:
@@ -109,9 +152,20 @@ class Keeper:
         for slot in slots:
             self._advance(slot)
         for forgotten in orders.get("forget", ()):
-            self._estate.reports.pop(forgotten, None)
-            if forgotten in self._parts and self._parts[forgotten].phase in ("ended", "returned"):
-                self._parts.pop(forgotten).forget()
+            self._forget(forgotten)
+
+    def _tell_parent(self, launch: Launch) -> None:
+        origin = launch.get("origin")
+        parent = self._running_bootstrap(origin["launch"]) if origin else None
+        if origin and parent and launch["nodes"][0] == self._services.node:
+            parent.spawned(origin["number"], launch["step"])
+
+    def _forget(self, launch: int) -> None:
+        self._estate.reports.pop(launch, None)
+        if launch in self._parts and self._parts[launch].phase in ("ended", "returned"):
+            self._parts.pop(launch).forget()
+        if launch in self._services.hubs and launch not in self._parts:
+            self._services.hubs.pop(launch).close()
 
     def _advance(self, slot: int) -> None:
         """Start all steps of the slot's first allocation."""
@@ -120,7 +174,8 @@ class Keeper:
             if part.phase == "queued" and part.allocation == chain[0].allocation:
                 part.start()
 
-    def _on_change(self, part: Part) -> None:
+    def _on_change(self, launch: int) -> None:
+        part = self._parts[launch]
         if not self._changed:
             self._loop.call_soon(self._follow_up)
         self._changed[part.id] = part

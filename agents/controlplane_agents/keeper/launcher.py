@@ -6,6 +6,7 @@ import subprocess
 import time
 from typing import NamedTuple
 
+from controlplane_agents.bootstrap import environment as bootstrap_environment
 from controlplane_agents.bootstrap.layout import Layout
 from controlplane_agents.keeper import outfiles
 from controlplane_agents.keeper.diagnosis import Attempt, StartError, diagnose
@@ -39,13 +40,9 @@ class Launcher:
         self._marker = marker
         self._umask = spec.get("umask", 0o022)
         self._patterns = {STDOUT: spec.get("output"), STDERR: spec.get("error") or spec.get("output")}
+        self._variables: dict[str, str] = {}
         self._files: dict[str, int] = {}
         self._paths: dict[tuple[int, int], str] = {}
-
-    @property
-    def shares_a_file_between_nodes(self) -> bool:
-        patterns = [pattern for pattern in self._patterns.values() if pattern]
-        return len(self._layout.nodes) > 1 and any(not outfiles.uses(pattern, "tN") for pattern in patterns)
 
     def open_files(self) -> None:
         layout, index = self._layout, self._launch.get("index")
@@ -121,26 +118,28 @@ class Launcher:
         process.returncode = 0  # Or subprocess would reap it behind the keeper's back.
         return Started(rank, process.pid, began, {stream: kept for stream, (kept, _) in pipes.items()}, pmi, feed)
 
-    def _environment(self, rank: int, local_rank: int) -> dict[str, str]:
-        layout, launch = self._layout, self._launch
-        environment = {
+    def set_variables(self, defaults: dict[str, str], identity: dict[str, str]) -> None:
+        layout, launch, spec = self._layout, self._launch, self._spec
+        threads = spec.get("cpus_per_task", None if spec.get("exclusive") else 1)
+        self._variables = variables = {
             "PATH": _DEFAULT_PATH,
-            **self._spec.get("env", {}),
-            "PWD": self._spec["cwd"],
+            **({"OMP_NUM_THREADS": str(threads)} if threads else {}),
+            **defaults,
+            **bootstrap_environment.without_identity(spec.get("env", {})),
+            **identity,
+            "PWD": spec["cwd"],
             MARKER: self._marker,
             "CPLANE_JOB_ID": str(layout.job),
             "CPLANE_STEP_ID": str(layout.step),
-            "CPLANE_RANK": str(rank),
             "CPLANE_SIZE": str(layout.size),
-            "CPLANE_LOCAL_RANK": str(local_rank),
             "CPLANE_NODE": layout.node,
             "CPLANE_ATTEMPT": str(launch.get("attempt", 1)),
-            "PMI_RANK": str(rank),
-            "PMI_SIZE": str(layout.size),
-            "MPIR_CVAR_PMI_VERSION": "1",
         }
-        environment.pop("CPLANE_BROKER", None)
-        environment.pop("CPLANE_ARRAY_INDEX", None)
+        variables.pop("CPLANE_BROKER", None)
+        variables.pop("CPLANE_ARRAY_INDEX", None)
         if "index" in launch:
-            environment["CPLANE_ARRAY_INDEX"] = str(launch["index"])
-        return environment
+            variables["CPLANE_ARRAY_INDEX"] = str(launch["index"])
+
+    def _environment(self, rank: int, local_rank: int) -> dict[str, str]:
+        own = bootstrap_environment.for_rank(rank, local_rank, "PMIX_NAMESPACE" in self._variables)
+        return {**self._variables, **own, "CPLANE_RANK": str(rank), "CPLANE_LOCAL_RANK": str(local_rank)}

@@ -29,7 +29,7 @@ class Output:
         self._on_growth = on_growth
         self._loop = asyncio.get_running_loop()
         self._sources: dict[int, Source] = {}
-        self._delivered = 0
+        self._delivered = spool.end
         self._patience: asyncio.TimerHandle | None = None
         """Runs while the pipes are left unread."""
         self._full = False

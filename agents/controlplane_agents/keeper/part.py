@@ -3,40 +3,31 @@
 import asyncio
 import signal
 from collections.abc import Callable
-from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple
+from functools import partial
+from typing import Literal
 
 from controlplane_agents.bootstrap.layout import Layout
-from controlplane_agents.bootstrap.step import Bootstrap
-from controlplane_agents.keeper.children import Children
-from controlplane_agents.keeper.diagnosis import StartError
+from controlplane_agents.keeper.diagnosis import StartError, shortage
 from controlplane_agents.keeper.launcher import Launcher, Started
 from controlplane_agents.keeper.output import Output, Source
 from controlplane_agents.keeper.pmi_socket import PmiSocket
+from controlplane_agents.keeper.services import Services
 from controlplane_agents.keeper.spool import SpoolFull
-from controlplane_agents.keeper.streams import Streams
-from controlplane_agents.keeper.sweeper import Sweeper, send_signal
+from controlplane_agents.keeper.sweeper import send_signal
+from controlplane_agents.keeper.wireup import Wireup
 from controlplane_schemas import causes
 from controlplane_schemas.events.fields import Cause
+from controlplane_schemas.events.keeper import Network
 from controlplane_schemas.events.nodes import Directive, Launch, PartReport, Work
 from controlplane_schemas.timing import FAILURE_GRACE_SECONDS, GRACE_SECONDS
 
 LINGER_SECONDS = 0.5
 """How long a process may outlive the last rank: enough for a `tee` to finish."""
-_ATTENDANCE_SECONDS = 0.1
-
-
-class Services(NamedTuple):
-    node: str
-    children: Children
-    sweeper: Sweeper
-    streams: Streams
-    transmit: Callable[[dict[str, Any], list[str]], None]
-    changed: Callable[["Part"], None]
+_NEWS_SECONDS = 0.1
 
 
 class Part:
-    def __init__(self, services: Services, cluster: str, work: Work, launch: Launch) -> None:
+    def __init__(self, services: Services, cluster: str, work: Work, launch: Launch, network: Network) -> None:
         self.id = launch["id"]
         self.slot = launch["slot"]
         self.allocation = launch["allocation"]
@@ -46,6 +37,8 @@ class Part:
         self._spec = spec = work["spec"]
         self._layout = layout = Layout(cluster, work["job"], spec, launch, services.node)
         self._launcher = Launcher(spec, launch, layout, services.sweeper.marker(self.id))
+        self.wireup = Wireup(services, cluster, launch, layout, network, self.fail, self._has_news)
+        self._time_left = launch["origin"].get("time_left") if "origin" in launch else spec.get("time_limit")
         self._loop = asyncio.get_running_loop()
         reads_input = spec.get("stdin") and layout.step == 0 and layout.ranks[0] == 0
         self._feed = services.streams.open_feed(self.allocation) if reads_input else None
@@ -54,7 +47,8 @@ class Part:
         self._pids: list[int] = []
         self._alive: dict[int, PmiSocket] = {}
         self._exit_codes: dict[int, int] = {}
-        self._spawning: Literal["busy", "fenced", "done"] = "done"
+        self._spawning: Literal["busy", "preparing", "done"] = "done"
+        self._preparation: asyncio.Task[None] | None = None
         self._began = 0.0
         self._stop_signal: int | None = None
         self._kill_at: float | None = None
@@ -70,13 +64,9 @@ class Part:
     def went_well(self) -> bool:
         return self.phase == "ended" and "cause" not in self._news
 
-    @cached_property
-    def bootstrap(self) -> Bootstrap:
-        return Bootstrap(self._layout, self)
-
     @property
     def answers_for_others(self) -> bool:
-        return "bootstrap" in vars(self) and self.bootstrap.answers_for_others
+        return self.wireup.in_use and not self._stop_signal and self.wireup.bootstrap.answers_for_others
 
     def start(self) -> None:
         services = self._services
@@ -84,33 +74,48 @@ class Part:
         self._pids = services.sweeper.begin(self.id)
         attached = self._spec.get("attached", False)
         self._output = services.streams.open_output(self._cluster, self.allocation, self._layout.step, attached)
-        if (limit := self._spec.get("time_limit")) and self._layout.step == 0:
-            cause = causes.cause(
-                "timeout", "time_limit", causes.TIME_LIMIT, f"it reached its time limit of {limit:g} s"
-            )
-            self._set_timer("limit", limit, partial(self.fail, cause, GRACE_SECONDS))
-        services.children.in_thread(self._open_and_spawn)
+        if (limit := self._spec.get("time_limit")) and self._time_left is not None:
+            message = f"it reached its time limit of {limit:g} s"
+            cause = causes.cause("timeout", "time_limit", causes.TIME_LIMIT, message)
+            self._set_timer("limit", self._time_left, partial(self.fail, cause, GRACE_SECONDS))
+        if self._layout.size > 1:
+            self._preparation = asyncio.create_task(self._prepare())
+            return
+        try:
+            self.wireup.prepare_alone()
+        except StartError as error:
+            self._spawned((0, error))
+            return
+        self._launcher.set_variables(*self.wireup.variables())
+        services.children.in_thread(lambda: self._open_files() or self._spawn())
 
-    def _open_and_spawn(self) -> Callable[[], None]:
+    def _open_files(self) -> Callable[[], None] | None:
+        """In a spawning thread. What it returns reports a failure."""
         try:
             self._launcher.open_files()
         except StartError as error:
             return partial(self._spawned, (self._layout.ranks[0], error))
-        return self._await_other_nodes if self._launcher.shares_a_file_between_nodes else self._spawn()
+        return None
 
-    def _await_other_nodes(self) -> None:
-        """Each node empties the file as it opens it, so none may write until all have."""
-
-        def proceed(_: list[bytes]) -> None:
-            if self._spawning == "fenced":
-                self._spawning = "busy"
-                self._services.children.in_thread(self._spawn)
-
-        if self._stop_signal:
-            self._spawned(None)
+    async def _prepare(self) -> None:
+        children = self._services.children
+        if ("output" in self._spec or "error" in self._spec) and (failed := await children.call(self._open_files)):
+            failed()
             return
-        self._spawning = "fenced"
-        self.bootstrap.exchange("open", None, b"", proceed)
+        self._spawning = "preparing"
+        try:
+            if not self._stop_signal:
+                await self.wireup.prepare(self._spec)
+                self._launcher.set_variables(*self.wireup.variables())
+        except OSError as error:
+            self._spawned((self._layout.ranks[0], shortage(error)))
+        except StartError as error:
+            self._spawned((self._layout.ranks[0], error))
+        except asyncio.CancelledError:
+            self._spawned(None)
+        else:
+            self._spawning = "busy"
+            children.in_thread(self._spawn)
 
     def _spawn(self) -> Callable[[], None]:
         """In a spawning thread."""
@@ -134,12 +139,12 @@ class Part:
         if failure:
             rank, error = failure
             self._exit_codes[rank] = error.exit_code
-            self.fail(causes.rank_failure(error.reason, error.exit_code, rank, self._layout.node, str(error)))
+            self.fail(self._rank_failure(error.reason, error.exit_code, rank, str(error)))
         self._finish_if_over()
 
     def _adopt(self, task: Started) -> None:
         self._pids.append(task.pid)
-        self._alive[task.pid] = PmiSocket(task.pmi, task.rank, lambda: self.bootstrap)
+        self._alive[task.pid] = PmiSocket(task.pmi, task.rank, lambda: self.wireup.bootstrap)
         for stream, pipe in task.pipes.items():
             self._output.add(pipe, Source(self._layout.step, task.rank, stream, self._on_spool_full))
         if self._feed and task.stdin is not None:
@@ -156,34 +161,33 @@ class Part:
     def _on_exit(self, task: Started, code: int) -> None:
         self._alive.pop(task.pid).finish()
         self._exit_codes[task.rank] = code if code >= 0 else 128 - code
-        finalized = True
-        if self._layout.size > 1:
-            finalized = self.bootstrap.attendance.leave(task.rank)
-            self.attendance_changed()
+        finalized = not self.wireup.in_use or self.wireup.bootstrap.leave(task.rank) or self._layout.size == 1
         if not self._stop_signal and (failure := self._failure(task.rank, code, finalized)):
             if not self._spec.get("keep_going"):
                 self.fail(failure)
             elif "failure" not in self._news:
                 self._news["failure"] = failure
-                self._services.changed(self)
+                self._services.changed(self.id)
         self._finish_if_over()
 
     def _failure(self, rank: int, code: int, finalized: bool) -> Cause | None:
-        node = self._layout.node
         if code < 0:
-            return causes.rank_failure("signal", 128 - code, rank, node, f"was killed by {causes.signal_name(-code)}")
+            return self._rank_failure("signal", 128 - code, rank, f"was killed by {causes.signal_name(-code)}")
         if code:
-            return causes.rank_failure("exit_code", code, rank, node, f"exited with code {code}")
+            return self._rank_failure("exit_code", code, rank, f"exited with code {code}")
         if not finalized:
-            return causes.rank_failure("left_early", 1, rank, node, "exited without calling MPI_Finalize")
+            return self._rank_failure("left_early", 1, rank, "exited without calling MPI_Finalize or finalize")
         return None
+
+    def _rank_failure(self, reason: str, code: int, rank: int, what: str) -> Cause:
+        return causes.rank_failure(reason, code, rank, self._layout.node, what, self._layout.step)
 
     def _finish_if_over(self) -> None:
         if self.phase == "running" and self._spawning == "done" and not self._alive:
             if limit := self._timers.pop("limit", None):
                 limit.cancel()
             kill_at = self._loop.time() + LINGER_SECONDS if self._kill_at is None else self._kill_at
-            self._services.sweeper.finish(self.id, kill_at, self._end)
+            self._services.sweeper.finish(self.id, kill_at, partial(self.wireup.close, self._end))
 
     def _end(self) -> None:
         self._output.drain(self._layout.step)
@@ -192,9 +196,8 @@ class Part:
         self._services.streams.close_output(self.allocation)
         self._news["exit_codes"] = [self._exit_codes.get(rank) for rank in self._layout.ranks]
         self._news["elapsed"] = round(self._loop.time() - self._began, 6)
-        if "bootstrap" in vars(self):
-            self._note_attendance()
-            self.bootstrap.close()
+        if self.wireup.in_use:
+            self.wireup.bootstrap.add_news(self._news)
         self._close("ended")
 
     def _close(self, phase: Literal["ended", "returned"]) -> None:
@@ -203,7 +206,7 @@ class Part:
             self._timers.popitem()[1].cancel()
         if self._feed:
             self._feed.close()
-        self._services.changed(self)
+        self._services.changed(self.id)
 
     def forget(self) -> None:
         if self._feed:
@@ -225,7 +228,7 @@ class Part:
         """End the whole job, unless it is being ended already."""
         if self.phase == "running" and not self._stop_signal:
             self._news["cause"] = cause
-            self._services.changed(self)
+            self._services.changed(self.id)
             self._stop(signal.SIGTERM, grace)
 
     def _stop(self, number: int, grace: float) -> None:
@@ -239,8 +242,8 @@ class Part:
                 self._services.sweeper.signal_others(self.id, each)
         if number != signal.SIGKILL:
             self._set_timer("kill", grace, partial(self._stop, signal.SIGKILL, 0))
-        if self._spawning == "fenced":
-            self._spawned(None)
+        if self._preparation and self._spawning == "preparing":
+            self._preparation.cancel()
 
     def _signal_groups(self, number: int) -> None:
         if self.phase == "queued" or self._spawning != "done":
@@ -251,26 +254,17 @@ class Part:
     def _set_timer(self, name: str, seconds: float, action: Callable[[], None]) -> None:
         self._timers[name] = self._loop.call_later(seconds, action)
 
-    def attendance_changed(self) -> None:
-        # Most fences are over, and most ranks have all ended, before this is worth telling anyone.
-        if "attendance" not in self._timers and self.phase == "running":
-            self._set_timer("attendance", _ATTENDANCE_SECONDS, self._note_attendance)
+    def _has_news(self, urgent: bool) -> None:
+        # Most fences are over, and most ranks have all ended, before either is worth telling anyone.
+        if self.phase == "running" and urgent:
+            self._report_news()
+        elif self.phase == "running" and "news" not in self._timers:
+            self._set_timer("news", _NEWS_SECONDS, self._report_news)
 
-    def _note_attendance(self) -> None:
-        if timer := self._timers.pop("attendance", None):
+    def _report_news(self) -> None:
+        if timer := self._timers.pop("news", None):
             timer.cancel()
-        attendance, before = self.bootstrap.attendance, self._news.copy()
-        if attendance.leaver:
-            self._news["left"] = attendance.leaver
-        if attendance.waiting and self._alive:
-            self._news["waiting"] = attendance.waiting
+        before = self._news.copy()
+        self.wireup.bootstrap.add_news(self._news)
         if self._news != before:
-            self._services.changed(self)
-
-    def transmit(self, event: dict[str, Any], nodes: list[str]) -> None:
-        self._services.transmit(
-            {**event, "cluster": self._cluster, "launch": self.id, "node": self._layout.node}, nodes
-        )
-
-    def later(self, seconds: float, action: Callable[[], None]) -> asyncio.TimerHandle:
-        return self._loop.call_later(seconds, action)
+            self._services.changed(self.id)

@@ -4,8 +4,9 @@ import asyncio
 import os
 from collections.abc import Callable
 
+from controlplane_agents.bootstrap.host import RankError
 from controlplane_agents.bootstrap.pmi1 import MAX_LINE_BYTES, Pmi1Session
-from controlplane_agents.bootstrap.step import Bootstrap, RankError
+from controlplane_agents.bootstrap.step import Bootstrap
 
 _READS_AFTER_EXIT = 8
 

@@ -5,8 +5,11 @@ import fcntl
 import json
 import os
 import socket
+import struct
 from collections.abc import Iterator
 from typing import Any
+
+_PEER = struct.Struct("iII")  # pid, uid, gid
 
 
 def try_lock(path: str) -> int | None:
@@ -80,3 +83,12 @@ def connect_to(path: str) -> socket.socket:
         connection.close()
         raise
     return connection
+
+
+def peer_uid(connection: socket.socket) -> int:
+    return int(_PEER.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))[1])
+
+
+def rank_address(token: str) -> str:
+    """A keeper's socket for its ranks. It is abstract, because they may be unable to enter the agent's folder."""
+    return f"\0cplane-{token}"

@@ -26,7 +26,7 @@ class Program(TypedDict):
     tasks: TaskCount
 
 
-Programs = Annotated[list[Program], Length(1, 1024)]
+Programs = Annotated[list[Program], Length(1, limits.MAX_PROGRAMS)]
 
 
 class JobSpec(TypedDict):
@@ -42,6 +42,8 @@ class JobSpec(TypedDict):
     exclusive: NotRequired[bool]
     overcommit: NotRequired[bool]
     distribution: NotRequired[Literal["block", "cyclic"]]
+    routing: NotRequired[Literal["direct", "debruijn"]]
+    """How its nodes reach each other. By default, that follows from their number."""
     time_limit: NotRequired[Seconds]
     array: NotRequired[Annotated[str, Length(1, limits.MIB)]]
     output: NotRequired[Path]

@@ -24,10 +24,22 @@ class KeeperLog(TypedDict):
     message: Sentence
 
 
+class Network(TypedDict):
+    """How peers on other machines reach this node's ranks."""
+
+    address: str
+    interface: str | None
+    chosen: bool
+    """By the operator, so every library is told to keep to it."""
+    ports: list[int] | None
+    """The first and the last that ranks may listen on."""
+
+
 class KeeperOrders(TypedDict):
     type: Literal["keeper.orders"]
     cluster: Token
     work: NotRequired[Work]
+    network: NotRequired[Network]
     directives: NotRequired[list[Directive]]
     forget: NotRequired[list[int]]
 

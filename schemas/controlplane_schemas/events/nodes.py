@@ -14,12 +14,13 @@ from controlplane_schemas.events.fields import (
     Name,
     Natural,
     NodeName,
+    Path,
     Seconds,
     Sentence,
     SignalNumber,
     Token,
 )
-from controlplane_schemas.events.jobs import JobSpec
+from controlplane_schemas.events.jobs import JobSpec, Programs
 from controlplane_schemas.trust import Trust
 
 
@@ -36,6 +37,32 @@ class Directive(TypedDict):
     """The latest of the `signal_count` signals sent so far."""
 
 
+class Spawn(TypedDict):
+    """A rank's request for a new step."""
+
+    number: Natural
+    """Counts the requests of one part."""
+    rank: Natural
+    programs: Programs
+    cwd: NotRequired[Path]
+    keys: dict[str, str]
+    """What the new step's key store starts with."""
+
+
+class Origin(TypedDict):
+    """Where a spawned step came from. The node that asked for it is the first of its own."""
+
+    launch: Natural
+    number: Natural
+    step: Natural
+    rank: Natural
+    keys: dict[str, str]
+    job_nodes: list[str]
+    earlier: list[int]
+    """For each of its nodes, how many ranks the job has had there before."""
+    time_left: NotRequired[Seconds]
+
+
 class Launch(TypedDict):
     """One step of one allocation. A node runs the part of it that `nodes` and `counts` give it."""
 
@@ -48,6 +75,7 @@ class Launch(TypedDict):
     attempt: NotRequired[Natural]
     nodes: list[str]
     counts: list[int]
+    origin: NotRequired[Origin]
     directive: NotRequired[Directive]
 
 
@@ -76,6 +104,11 @@ class PartReport(TypedDict):
     left: NotRequired[Leaver]
     waiting: NotRequired[Natural]
     """The number of the latest fence in which ranks have had to wait."""
+    awaited: NotRequired[list[str]]
+    """From a fence's root: some of the nodes that it has long been waiting for."""
+    bootstrap: NotRequired[Literal["initialized", "finalized"]]
+    spawns: NotRequired[list[Spawn]]
+    """Those whose step has not arrived yet."""
     exit_codes: NotRequired[Annotated[list[int | None], Length(0, limits.MAX_TASKS)]]
     elapsed: NotRequired[Seconds]
     output: NotRequired[Natural | None]

@@ -74,6 +74,9 @@ NoticeType = Literal[
     "job.requeued",
     "job.ended",
     "job.element_failed",
+    "step.init",
+    "step.finalize",
+    "step.abort",
     "node.boot",
     "node.up",
     "node.unreachable",
@@ -87,6 +90,8 @@ NoticeType = Literal[
 class NoticeDetails(TypedDict, total=False):
     job: int
     index: int
+    step: int
+    rank: int
     owner: str
     state: JobState
     reason: str

@@ -1,0 +1,32 @@
+"""What a keeper's parts share."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from controlplane_agents.bootstrap.host import Transmit
+from controlplane_agents.bootstrap.hub import Hub
+from controlplane_agents.keeper.children import Children
+from controlplane_agents.keeper.pmix_process import PmixProcesses
+from controlplane_agents.keeper.ports import Ports
+from controlplane_agents.keeper.scratch import Scratch
+from controlplane_agents.keeper.streams import Streams
+from controlplane_agents.keeper.sweeper import Sweeper
+from controlplane_schemas.events.fields import Cause
+
+
+class Services(NamedTuple):
+    node: str
+    machine: str
+    children: Children
+    sweeper: Sweeper
+    streams: Streams
+    scratch: Scratch
+    ports: Ports
+    pmix: PmixProcesses
+    hubs: dict[int, Hub]
+    """By allocation."""
+    transmit: Transmit
+    changed: Callable[[int], None]
+    """Tells of news about a launch."""
+    fail_job: Callable[[int, Cause], None]
+    """Through any part of an allocation that is running."""

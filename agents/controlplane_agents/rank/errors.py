@@ -1,0 +1,2 @@
+class BootstrapError(RuntimeError):
+    """A request to the job's bootstrap cannot be met. The message says why."""
