@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("support")
 
 from support.broker import Broker, PrivateBroker  # noqa: E402
-from support.fixtures import build, cluster, fresh, mpi_program, rabbit_cluster  # noqa: E402, F401
+from support.fixtures import build, cluster, fresh, head, mpi_program, rabbit_cluster, shared_cluster  # noqa: E402, F401
 
 # The same examples on every run, and no clock in the verdict.
 settings.register_profile(

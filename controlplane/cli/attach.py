@@ -19,6 +19,7 @@ from controlplane_schemas.causes import CLUSTER_FAULT
 
 _QUIET_REASONS = ("running", "queued", "ending")
 _LAST_OUTPUT_SECONDS = 2.0
+_LAST_ANSWER_SECONDS = 1.0
 
 
 def has_input() -> bool:
@@ -43,6 +44,7 @@ class Viewer:
         self._label = label
         self._lines: Lines | None = None
         self._reason = ""
+        self._element: int | None = None
 
     def wait(self, *watch: int) -> set[int]:
         due = self._lines.next_due - time.monotonic() if self._lines and self.writer.has_room else 1.0
@@ -60,6 +62,9 @@ class Viewer:
             alone = job.ntasks == 1 and job.elements is None
             self._lines = Lines(self.writer.add, self._label, alone, job.ntasks > 1)
         for output in outputs:
+            if not follower.follows and output.element != self._element:
+                self._element = output.element
+                self._lines.flush()
             self._lines.feed(output, now)
         if not had_room:
             self._lines.postpone(now)
@@ -109,13 +114,18 @@ class Attachment:
         return self._exit_code(follower)
 
     def _submit(self, submission: dict[str, Any]) -> int | None:
-        call = self._session.start(submission)
+        self._session.connect()
+        if self._signals:
+            return None
+        call, give_up = self._session.start(submission), float("inf")
         while not call.done:
-            if self._signals and not call.unanswered:
+            self._viewer.wait()
+            if self._signals and not (call.unanswered or call.done):
                 return None
             if len(self._signals) > 1:
+                give_up = min(give_up, time.monotonic() + _LAST_ANSWER_SECONDS)
+            if time.monotonic() > give_up and not call.done:
                 raise self._session.unreachable(call)
-            self._viewer.wait()
         return int(call.result()["job"])
 
     def _react(self, job_id: int, job: Job | None) -> bool:
@@ -124,9 +134,10 @@ class Attachment:
             self._signals.append(signal.SIGPIPE)
         count, is_over = len(self._signals), job is not None and job.ended is not None
         if count > self._signals_seen:
-            if count > 2 and not is_over:
+            leaves = count > 2 and self._cancel is not None
+            if leaves and not is_over:
                 say(f"leaving job {job_id} behind; check on it with `cplane show {job_id}`")
-            if count > 2 or (is_over and count > 1):
+            if leaves or (is_over and count > 1):
                 return False
             self._signals_seen = count
             first = signal.SIGINT if self._signals[0] == signal.SIGINT else signal.SIGTERM

@@ -73,11 +73,11 @@ def main() -> NoReturn:
     for descriptor in range(3):  # Or the first socket would take the number of a closed stream.
         if not os.path.lexists(f"/proc/self/fd/{descriptor}"):
             os.open(os.devnull, os.O_RDWR)
+    sys.stdout = open(1, "w", encoding=getattr(sys.stdout, "encoding", None), errors="backslashreplace")  # noqa: SIM115
     keep_large_blocks()
     try:
         code = _dispatch(sys.argv[1:])
-        if sys.stdout:
-            sys.stdout.flush()
+        sys.stdout.flush()
     except ControlPlaneError as error:
         say(str(error))
         code = 2 if isinstance(error, UsageError) else 1

@@ -118,10 +118,10 @@ class Client:
 
     def run(self, command: Command, *, input: bytes | None = None, **options: Unpack[JobOptions]) -> Completed:
         """Run a job to its end, and collect its output. A job that fails is a result, not an error."""
-        session = self.session
+        session, unsent = self.session, memoryview(input or b"")
         job_id = session.call(self.submission(command, options, attached=True, stdin=input is not None))["job"]
         follower = Follower(session, job_id, None, follow=True, attached=True)
-        sender, unsent = InputSender(session, follower), memoryview(input or b"")
+        sender = InputSender(session, follower)
         collected: dict[str, list[bytes]] = {"stdout": [], "stderr": []}
         lines = Lines(lambda stream, data: collected[stream].append(data), False, False, True)
         try:

@@ -45,7 +45,7 @@ class Follower:
         """Why some output could not be read."""
         self._session = session
         self._target = {"job": job, "index": index}
-        self._follow = follow
+        self.follows = follow
         self._attached = attached
         self._open: set[int] = set()
         self._live: dict[tuple[int, str], _Reader] = {}
@@ -67,7 +67,7 @@ class Follower:
         for key, reader in list(self._live.items()):
             if self._step(reader, output, has_room):
                 del self._live[key]
-        if self._follow or not self._locating:
+        if self.follows or not self._locating:
             self._advance_backlog(output, has_room)
         return output
 
@@ -92,12 +92,12 @@ class Follower:
                 self._hang_up(self._live.pop(key))
         self._locating = None
         request = {"type": "output.locate", **self._target, "after": located["after"]}
-        if self._follow and (located["more"] or self.job.ended is None):
+        if self.follows and (located["more"] or self.job.ended is None):
             seen = {} if located["more"] else {"seen": located["revision"]}
             self._locating = self._session.start({**request, **seen, "open": sorted(self._open)}, FOREVER)
         elif located["more"]:
             self._locating = self._session.start(request)
-        elif not self._follow:
+        elif not self.follows:
             self._backlog = dict(sorted(self._backlog.items(), key=lambda item: item[1].element or 0))
 
     def _take_spool(self, spool: dict[str, Any]) -> None:
@@ -110,7 +110,7 @@ class Follower:
                 continue
             if reader is None:
                 reader = _Reader(allocation, spool["index"], node)
-                (self._live if self._follow and not ended else self._backlog)[key] = reader
+                (self._live if self.follows and not ended else self._backlog)[key] = reader
             reader.ended, reader.end = ended, end
             if ended and reader.call and not reader.call.done:
                 if end is None:
@@ -123,13 +123,13 @@ class Follower:
     def _patience(self, reader: _Reader) -> float:
         if reader.ended and reader.end is None:
             return _LOST_NODE_SECONDS
-        if not self._follow:
+        if not self.follows:
             return self._session.patience
         return _PATIENCE_AFTER_END * self._session.patience if reader.ended else FOREVER
 
     def _step(self, reader: _Reader, output: list[Output], has_room: bool) -> bool:
         """Take the reader's reply if it has one, and ask for more. True once it has nothing more to give."""
-        call, waits = reader.call, self._follow and not reader.ended
+        call, waits = reader.call, self.follows and not reader.ended
         if call and call.done:
             reader.call = None
             if call.error is None:
@@ -153,8 +153,9 @@ class Follower:
 
     def _ask(self, reader: _Reader, limit: int) -> None:
         assert self.job
+        limit = limit if reader.end is None else min(limit, reader.end - reader.offset)
         request = {"type": "output.read", "node": reader.node, "owner": self.job.owner, "allocation": reader.allocation}
-        how = {"hold": self._follow and not reader.ended, "paces": self._attached}
+        how = {"hold": self.follows and not reader.ended, "paces": self._attached}
         reader.call = self._session.start(
             {**request, **how, "offset": reader.offset, "limit": limit}, self._patience(reader)
         )
@@ -170,6 +171,8 @@ class Follower:
             self._session.notify(f"some output on {reader.node} went to `cplane run`, and was not kept")
         frames, reader.partial_frame = split_frames(reader.partial_frame + chunk["data"])
         reader.offset = chunk["next"]
+        if not self.follows and reader.end is None:
+            reader.end = chunk.get("end")
         output += (
             Output(reader.element, step, rank, "stdout" if stream == STDOUT else "stderr", data)
             for step, rank, stream, data in frames

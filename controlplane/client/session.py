@@ -57,6 +57,10 @@ class Call:
             raise self.error or AssertionError("the call is still open")
         return self.reply
 
+    def postpone(self, seconds: float) -> None:
+        self.began += seconds
+        self.give_up += seconds
+
     def hinder(self, obstacle: str, now: float) -> None:
         self.obstacle, self.send_at = obstacle, now + self.pause
         self.pause = min(2 * self.pause, _LONGEST_PAUSE)
@@ -78,11 +82,18 @@ class Session:
         self._open_line = open_line
         self._line: Line | None = None
         self._has_connected = False
-        self._heard = 0.0
+        self._heard = self._reviewed = 0.0
         self._calls: dict[str, Call] = {}
         self._ids = map(f"{os.urandom(10).hex()}-{{}}".format, itertools.count())
         self._clock_offset = 0.0
         self._told: set[str] = set()
+
+    def connect(self) -> None:
+        """Otherwise the first request does this."""
+        try:
+            self._line, self._has_connected = self._line or self._open_line(), True
+        except LineDown as error:
+            raise Unreachable(str(error)) from None
 
     def start(self, request: dict[str, Any], patience: float | None = None) -> Call:
         if not self._calls:
@@ -125,7 +136,7 @@ class Session:
                     return
                 while not window[0].done:
                     # Even a timeout of zero allows for one round trip.
-                    left = max(until, window[0].began + _ROUND_TRIP_SECONDS) - time.monotonic()
+                    left = max(until, max(window[0].began, self._heard) + _ROUND_TRIP_SECONDS) - time.monotonic()
                     if left <= 0:
                         raise TimeoutError("the time to wait has run out")
                     self.pump(min(left, _NOTICE_SECONDS))
@@ -160,6 +171,9 @@ class Session:
     def _send_due(self) -> None:
         now = time.monotonic()
         due = [call for call in self._calls.values() if call.send_at <= now]
+        # Time in which the caller did other things, and nothing was sent or read, is no sign of an outage.
+        for call in self._calls.values() if (away := now - self._reviewed) > _ANSWER_SECONDS else ():
+            call.postpone(min(away, now - call.began))
         if not due:
             return
         if now - self._heard > _DEAD_LINE_SECONDS:
@@ -201,6 +215,7 @@ class Session:
         self.drop(call)
 
     def _review(self, now: float) -> None:
+        self._reviewed = now
         for call in list(self._calls.values()):
             if now >= call.deadline:
                 call.error = self.unreachable(call)

@@ -79,13 +79,15 @@ class EmbeddedCluster:
         await self._unless_failed([manager, *agent_tasks], _until(lambda: all(agent.core.joined for agent in agents)))
         address = os.path.join(self._folder, SOCKET)
         gateway = Gateway(self._connect, listen_at(address, 0o600), names_callers=False)
+        socket_file = os.open(address, os.O_PATH)
         gateway.on_activity = self._note_activity
         gateway_task = asyncio.create_task(gateway.run())
         everything = [manager, *agent_tasks, gateway_task]
         await self._unless_failed(everything, gateway.connected.wait())
         on_ready()
         await self._unless_failed(everything, first_of(self._stop_asked.wait(), self._idle()))
-        os.unlink(address)
+        if os.fstat(socket_file).st_nlink:  # Else the folder was removed, and the socket there is a successor's.
+            os.unlink(address)
         farewell = None
         if self._stop_asked.is_set():
             await self._end_all_jobs(gateway)

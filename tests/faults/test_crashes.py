@@ -1,6 +1,7 @@
 """Daemons and the broker are killed, stopped and restarted under real jobs."""
 
 import signal
+import sys
 
 import pytest
 
@@ -85,6 +86,18 @@ def test_an_agent_that_comes_back_ends_the_tasks_that_were_given_up(rabbit_clust
     assert cluster.job(job).state == "lost"
 
 
+def test_a_keeper_that_its_user_stopped_does_not_keep_the_node_out(rabbit_cluster, tmp_path):
+    cluster = rabbit_cluster
+    job = cluster.submit("-w", "node1", *gated(tmp_path, "echo up", "true"))
+    cluster.wait_for_output(job, "up")
+    cluster.keeper("node1").suspend()
+    cluster.kill("node1")
+    cluster.start_agent("node1")
+    (tmp_path / "go").touch()
+    assert cluster.client.wait(job).state == "completed"
+    assert "a keeper does not answer" in cluster.log("node1")
+
+
 def test_a_silent_node_is_noticed_and_gets_no_work_until_it_is_heard_again(rabbit_cluster):
     cluster = rabbit_cluster
     cluster.daemons["node1"].send_signal(signal.SIGSTOP)
@@ -119,6 +132,57 @@ def test_a_fence_completes_although_an_agent_was_away_for_its_messages(rabbit_cl
     cluster.start_agent(first)
     assert cluster.client.wait(job).state == "completed"
     assert cluster.logs(job).count("of 2") == 2
+
+
+def test_a_python_rank_ends_when_it_has_lost_its_keeper_and_its_agent(rabbit_cluster):
+    cluster, script = rabbit_cluster, "import controlplane, os, time; controlplane.bootstrap(); print(os.getpid())"
+    job = cluster.submit("-w", "node1", sys.executable, "-uc", f"{script}; time.sleep(999)")
+    cluster.wait_for_output(job, "\n")
+    pid, keeper = int(cluster.logs(job)), cluster.keeper("node1")
+    cluster.kill("node1")
+    keeper.kill()
+    wait_until(lambda: not is_running(pid), "the rank to end by itself")
+    cluster.start_agent("node1")
+    assert cluster.client.wait(job).state == "lost"
+
+
+def test_fences_and_messages_get_round_a_relay_whose_agent_is_away(broker_url, tmp_path):
+    script = f"""if 1:
+        import controlplane, os, time
+        me = controlplane.bootstrap()
+        print("ready", flush=True)
+        while not os.path.exists("{tmp_path}/go"):
+            time.sleep(0.02)
+        if me.rank == 0:
+            me.send(3, "past the relay")
+        if me.rank == 3:
+            print(me.receive(0).value, file=open("{tmp_path}/got", "w"), flush=True)
+        assert me.allgather(me.rank) == [0, 1, 2, 3]"""
+    with running_cluster(tmp_path / "home", broker_url, ["n1", "n2", "n3", "n4"]) as cluster:
+        job = cluster.submit("-N", 4, "--routing", "debruijn", sys.executable, "-c", script)
+        cluster.wait_for_output(job, "ready\n" * 4)
+        relay = cluster.job(job).nodes[1]
+        cluster.kill(relay)
+        (tmp_path / "go").touch()
+        assert read_when_written(tmp_path / "got") == "past the relay"
+        wait_until(lambda: relay in cluster.job(job).message, "the job to name the missing node", 20)
+        cluster.start_agent(relay)
+        assert cluster.client.wait(job).state == "completed"
+
+
+def test_a_spawn_that_is_asked_for_while_there_is_no_manager_happens_once(rabbit_cluster, tmp_path):
+    script = (
+        f"import controlplane; open('{tmp_path}/asking', 'w'); controlplane.bootstrap().spawn(['echo', 'child'], 3)"
+    )
+    cluster = rabbit_cluster
+    job = cluster.submit(*gated(tmp_path, "echo ready", f'{sys.executable} -c "{script}"'))
+    cluster.wait_for_output(job, "ready")
+    cluster.kill("manager")
+    (tmp_path / "go").touch()
+    wait_until((tmp_path / "asking").exists, "the rank to ask")
+    cluster.start_manager()
+    assert cluster.client.wait(job).state == "completed"
+    assert cluster.logs(job) == "ready\n" + "child\n" * 3
 
 
 def test_a_second_manager_stands_by_and_takes_over(rabbit_cluster, tmp_path):

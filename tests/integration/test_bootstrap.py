@@ -119,7 +119,8 @@ def test_waiting_for_a_rank_that_has_ended_is_an_error_after_its_last_message(cl
 
 def test_a_spawned_step_is_part_of_the_job_and_every_rank_can_map_it(cluster):
     child = python("""
-        me.send(me.parent, [me.step_id, me.rank, me.size, me.node_rank, me.lookup("from the parent"), sum(me.allgather(1))])
+        identity = [me.step_id, me.rank, me.size, me.node_rank]
+        me.send(me.parent, [*identity, me.lookup("from the parent"), sum(me.allgather(1))])
         me.receive(me.step(0)[0])
         print(json.dumps(["child", me.rank]))
     """)
@@ -203,7 +204,8 @@ def test_a_wrong_call_raises_and_the_job_goes_on(cluster):
             "NUL": lambda: me.spawn(["a\\0"]),
             "has finalized": lambda: (me.finalize(), me.fence()),
         }
-        print(json.dumps({words: error for words, call in calls.items() if words not in (error := error_of(call) or "")}))
+        errors = {words: error_of(call) or "" for words, call in calls.items()}
+        print(json.dumps({words: error for words, error in errors.items() if words not in error}))
     """
     assert results(cluster, script) == [{}]
 

@@ -140,13 +140,17 @@ def test_a_message_names_its_senders_account_and_reply_address(network):
 
 def test_a_queue_has_one_holder_until_that_one_closes(network):
     async def scenario():
-        first, second, third = await declared(network), await network.connect(), await network.connect()
+        first, second = await declared(network), await network.connect()
         await listen(first, "cplane.t", (ORDERS, "old"))
         with pytest.raises(QueueTaken):
             await listen(second, "cplane.t")
         assert isinstance(await second.wait_closed(), QueueTaken)
         await first.close()
-        inbox = await listen(third, "cplane.t", (ORDERS, "new"))
+        inbox = None
+        while inbox is None:  # RabbitMQ 4 lets go of it a moment after the connection has closed.
+            with contextlib.suppress(QueueTaken):
+                third = await network.connect()
+                inbox = await listen(third, "cplane.t", (ORDERS, "new"))
         third.publish(ORDERS, ["old"], b"for the last holder")
         third.publish(ORDERS, ["new"], b"end")
         assert await bodies_before_end(inbox) == []

@@ -34,6 +34,7 @@ def test_many_jobs_get_their_own_ids_in_order(cluster):
     ids = cluster.client.submit_many([["echo", str(number)] for number in range(1200)])
     assert ids == sorted(set(ids))
     assert {job.state for job in cluster.client.wait_many(ids)} == {"completed"}
+    assert len(cluster.client.wait_many(ids, timeout=1)) == 1200
     assert cluster.logs(ids[777]) == "777\n"
     assert set(ids) <= {job.id for job in cluster.client.jobs(all=True)}
 

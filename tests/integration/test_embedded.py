@@ -1,5 +1,6 @@
 """The cluster that needs no set-up."""
 
+import signal
 import socket
 import stat
 
@@ -22,6 +23,15 @@ def test_the_first_command_starts_it_and_says_so_once(fresh):
 def test_many_first_commands_at_once_share_one_cluster(fresh):
     commands = [fresh.popen("submit", "true") for _ in range(8)]
     assert sorted(int(command.communicate()[0]) for command in commands) == list(range(1, 9))
+
+
+def test_two_interrupts_while_it_starts_leave_no_job_behind(fresh):
+    runner = fresh.popen("run", "sleep", 999)
+    wait_until((fresh.home / "embedded" / "lock").exists, "the start to begin")
+    runner.send_signal(signal.SIGINT)
+    runner.send_signal(signal.SIGTERM)
+    assert runner.wait(20) == 130
+    assert fresh.json("jobs") == []
 
 
 def test_stop_ends_everything_and_keeps_the_history(fresh):

@@ -9,18 +9,10 @@ import pytest
 
 from controlplane import Client, Refused
 from support.broker import wait_until
-from support.cluster import Cluster
 
 IS_ROOT = os.geteuid() == 0
 SERVE_ALL = ("--run-as", "root") if IS_ROOT else ("--allow-user", "alice", "--allow-user", "bob")
 as_root = pytest.mark.skipif(not IS_ROOT, reason="needs root, to run tasks as another user")
-
-
-@pytest.fixture
-def head(broker_url, tmp_path):
-    with Cluster(tmp_path / "home", broker_url) as cluster:
-        cluster.start_manager("--admin", "root")
-        yield cluster
 
 
 def add_node(cluster, *flags, name="n1", **options):

@@ -36,7 +36,7 @@ def test_a_task_gets_the_submitters_folder_environment_and_umask(cluster, tmp_pa
 
 def test_a_task_starts_with_no_signal_ignored_or_blocked(cluster):
     masks = cluster.ok("run", "grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status").split()[1::2]
-    assert [int(mask, 16) for mask in masks] == [0, 0]
+    assert [int(mask, 16) & ~(3 << 31) for mask in masks] == [0, 0]  # Signals 32 and 33 are glibc's own.
 
 
 def test_streams_stay_apart_and_lines_can_be_labelled(cluster):
@@ -145,6 +145,31 @@ def test_output_files_expand_their_patterns(cluster, tmp_path):
     }
     assert stat.S_IMODE((tmp_path / f"{array}+3.out").stat().st_mode) == 0o600
     assert "this job writes to" in cluster.cplane("logs", job).stderr
+
+
+def test_the_names_of_standard_streams_mean_the_jobs_own(cluster):
+    both = ("sh", "-c", "echo out; seq 100000 >&2")
+    apart = cluster.cplane("run", "-o", "/dev/stdout", "-e", "/dev/stderr", *both)
+    assert (apart.stdout, len(apart.stderr.split())) == ("out\n", 100000)
+    assert len(cluster.ok("run", "-e", "/dev/stdout", *both).split()) == 100001
+    assert "descriptors do not reach the node" in cluster.cplane("run", "-o", "/dev/fd/5", "true").stderr
+
+
+def test_logs_keeps_elements_in_order_without_final_newlines(cluster):
+    job = cluster.submit("-W", "--array", "1-3", "sh", "-c", 'printf "a$CPLANE_ARRAY_INDEX\\nb$CPLANE_ARRAY_INDEX"')
+    assert cluster.ok("logs", job) == "a1\nb1a2\nb2a3\nb3"
+
+
+def test_logs_without_follow_stops_at_what_had_been_written(cluster, tmp_path):
+    script = f"head -c 3000000 /dev/zero; until [ -e {tmp_path}/go ]; do sleep .02; done; echo later; exec sleep 999"
+    job = cluster.submit("sh", "-c", script)
+    wait_until(lambda: len(cluster.logs(job)) == 3_000_000, "the first output")
+    reading = cluster.client.logs(job)
+    first = next(reading)
+    (tmp_path / "go").touch()
+    cluster.wait_for_output(job, "later")
+    assert len(first.data) + sum(len(output.data) for output in reading) == 3_000_000
+    cluster.client.cancel(job)
 
 
 def test_a_file_that_tasks_share_loses_no_line(cluster, tmp_path):

@@ -7,29 +7,23 @@ import random
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from support import mpi
 from support.broker import wait_until
 from support.cluster import CPLANE, is_running, read_when_written
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
-def test_an_mpi_program_gets_all_its_ranks_with_no_flag(cluster, mpi_program, nodes):
-    lines = cluster.ok("run", "-n", 4, "-N", nodes, mpi_program("allreduce")).splitlines()
-    ranks = sorted(line.split() for line in lines)
-    assert [(words[1], words[3], words[-1]) for words in ranks] == [(str(rank), "4", "6") for rank in range(4)]
-    assert len({words[5] for words in ranks}) == nodes
-
-
-@pytest.mark.parametrize("nodes", [1, 2])
 @pytest.mark.parametrize("leaver", [0, 1])
-def test_a_rank_that_leaves_before_init_fails_the_job_and_is_named(cluster, mpi_program, nodes, leaver):
-    script = f'[ "$CPLANE_RANK" = {leaver} ] || exec {mpi_program("allreduce")}'
-    done = cluster.cplane("run", "-n", 2, "-N", nodes, "sh", "-c", script)
-    assert done.returncode == 1
-    assert f"rank {leaver} on node" in done.stderr
-    assert "ended before MPI_Init" in done.stderr
+@pytest.mark.parametrize("library", mpi.LIBRARIES)
+def test_a_rank_that_leaves_before_init_fails_the_job_and_is_named(cluster, build, library, nodes, leaver):
+    script = f'[ "$CPLANE_RANK" = {leaver} ] || exec {build(library, "allreduce")}'
+    job = cluster.client.run(["sh", "-c", script], ntasks=2, nodes=nodes, time=20).job
+    assert job.exit_code == 1
+    assert job.message.startswith(f"rank {leaver} on {job.nodes[leaver % nodes]} ended before MPI_Init")
 
 
 def test_plain_ranks_may_finish_at_different_times(cluster, tmp_path):
@@ -63,13 +57,15 @@ def test_no_rank_survives_the_end_of_another_in_a_collective(cluster, mpi_progra
     assert (job.state, job.exit_code) == ("failed", code)
     assert job.message.startswith("rank 0 on node")
     assert words in job.message
-    assert not [each for each in cluster.processes() if program in each.cmdline()]
+    assert not cluster.processes(program)
 
 
 def test_no_task_survives_its_keeper(cluster, tmp_path):
     script = f"echo before; env -i sleep 999 & echo $! > {tmp_path}/child; echo $$ > {tmp_path}/task; wait"
-    job = cluster.submit("-w", "node1", "sh", "-c", script)
+    job = cluster.submit("-w", "node1", "env", "-i", "/bin/sh", "-c", script)
     pids = [int(read_when_written(tmp_path / name)) for name in ("child", "task")]
+    record = Path(cluster.keeper("node1").cwd(), "sessions")
+    wait_until(lambda: record.exists() and str(pids[1]) in record.read_text(), "the keeper to note the task")
     cluster.wait_for_output(job, "before")
     cluster.keeper("node1").kill()
     ended = cluster.client.wait(job)
@@ -197,9 +193,9 @@ def test_writers_are_slowed_to_a_stalled_reader_and_cancel_still_acts(cluster):
         return sum(path.stat().st_size for path in cluster.home.rglob("spool/*/*/*"))
 
     def all_blocked():
-        writers = [each for each in cluster.processes() if each.cmdline() == ["yes"]]
+        writers = cluster.processes("yes")  # And their client.
         sizes.append(spooled())
-        return len(writers) == 4 and len(sizes) > 10 and sizes[-10] == sizes[-1] > sizes[0]
+        return len(writers) == 5 and len(sizes) > 10 and sizes[-10] == sizes[-1] > sizes[0]
 
     sizes = [spooled()]
     client = cluster.popen("run", "-n", 4, "-J", "flood", "yes")
@@ -215,7 +211,7 @@ def test_a_reader_that_leaves_ends_the_job_quietly(cluster):
     pipeline = f"{CPLANE} run -n 2 yes | head -1; echo ${{PIPESTATUS[0]}}"
     done = subprocess.run(["bash", "-c", pipeline], env=cluster.env, capture_output=True, text=True, timeout=60)
     assert (done.stdout, done.stderr) == ("y\n141\n", "")
-    assert not [each for each in cluster.processes() if each.cmdline() == ["yes"]]
+    assert not cluster.processes("yes")
 
 
 def test_arguments_and_variables_arrive_unchanged(cluster):

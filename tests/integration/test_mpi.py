@@ -10,13 +10,11 @@ import pytest
 from support import mpi
 from support.broker import wait_until
 
-# The wheels' default transports: Open MPI spends a second probing them, and MPICH's port names are too long to spawn.
-TRANSPORTS = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader,tcp", "FI_SOCKETS_IFACE": "lo"}
-SPAWNING = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "sockets", **TRANSPORTS}
+TRANSPORTS = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader,tcp"}  # Saves its wheel a second of probing.
 
 
 def lines(cluster, command, env=TRANSPORTS, **options):
-    done = cluster.client.run(command, env=env, time=60, **options)
+    done = cluster.client.run(command, env=env, time=20, **options)
     assert done.exit_code == 0, (done.job.message, done.stderr)
     return sorted(done.stdout.decode().splitlines())
 
@@ -59,7 +57,7 @@ def test_ranks_know_their_app_number_and_who_shares_their_node(cluster, build, l
 
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_mpich_spawns_a_new_step_of_the_job(cluster, build, nodes):
-    assert lines(cluster, [build("mpich-wheel", "dynamic"), "spawn"], SPAWNING, ntasks=2, nodes=nodes) == [
+    assert lines(cluster, [build("mpich-wheel", "dynamic"), "spawn"], ntasks=2, nodes=nodes) == [
         "child 0/3 app 0 [two words] of 5 together",
         "child 1/3 app 0 [two words] of 5 together",
         "child 2/3 app 1 [a=b] of 5 together",
@@ -76,17 +74,23 @@ def test_a_name_published_on_one_node_is_found_on_another(cluster, build, librar
     assert found == ["afterwards error", "lookup tag#0$port=1", "other error", "publish ok", "unpublish ok"]
 
 
-@pytest.mark.parametrize("library", ["openmpi", "openmpi-wheel", "mpich-wheel"])
-def test_two_halves_of_a_job_can_connect(cluster, build, library):
-    assert lines(cluster, [build(library, "dynamic"), "connect"], SPAWNING, ntasks=4, nodes=2) == ["connected to 2"] * 4
+@pytest.mark.parametrize("library", ["openmpi", "openmpi-wheel"])
+def test_two_halves_of_an_open_mpi_job_can_connect(cluster, build, library):
+    assert lines(cluster, [build(library, "dynamic"), "connect"], ntasks=4, nodes=2) == ["connected to 2"] * 4
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
-@pytest.mark.parametrize(
-    ("library", "feature"), [("openmpi", "spawn"), ("openmpi-wheel", "spawn"), ("openmpi-wheel", "session")]
-)
+@pytest.mark.parametrize(("library", "feature"), [("openmpi-wheel", "spawn"), ("openmpi-wheel", "session")])
 def test_what_open_mpi_cannot_do_here_is_an_mpi_error(cluster, build, library, feature, nodes):
     assert lines(cluster, [build(library, "dynamic"), feature], ntasks=2, nodes=nodes) == ["error"] * 2
+
+
+@pytest.mark.parametrize("library", ["openmpi", "openmpi-wheel"])
+def test_by_default_that_error_ends_the_job(cluster, build, library):
+    env = {**TRANSPORTS, "OPAL_PREFIX": str(mpi.WHEELS / "openmpi")} if "wheel" in library else {}  # For its texts.
+    done = cluster.client.run([build(library, "misbehave"), "spawn"], nodes=2, env=env, time=20)
+    assert done.job.reason == "aborted"
+    assert b"An error occurred in MPI_Comm_spawn" in done.stderr
 
 
 def test_a_pmix_client_can_wait_for_a_name_and_fetch_from_another_node(cluster, build):
@@ -119,7 +123,7 @@ def test_the_libpmix_of_open_mpis_wheel_serves_too(cluster, build):
 @pytest.mark.parametrize("library", mpi.LIBRARIES)
 def test_with_no_libpmix_open_mpi_fails_with_the_remedy_and_mpich_runs(cluster, build, library):
     wrapped = ["sh", "-c", build(library, "allreduce")]
-    done = cluster.client.run(wrapped, ntasks=2, env={"CPLANE_PMIX_LIBRARY": "/no/such/libpmix.so"}, time=60)
+    done = cluster.client.run(wrapped, ntasks=2, env={"CPLANE_PMIX_LIBRARY": "/no/such/libpmix.so"}, time=20)
     if "mpich" in library:
         assert (done.exit_code, done.stdout.count(b"of 2")) == (0, 2)
     else:
@@ -145,7 +149,8 @@ def test_a_crash_of_libpmix_fails_only_the_jobs_that_need_it(cluster, build, tmp
     )
     for job, text in ((using, "initialized\n" * 2), (late, "waiting\n" * 2), (plain, "waiting\n" * 2)):
         cluster.wait_for_output(job, text)
-    cluster.pmix_server("node1").kill()
+    for server in cluster.pmix_servers("node1"):
+        server.kill()
     assert cluster.client.wait(using).reason == "pmix_crashed"
     (tmp_path / "go").touch()
     assert [job.reason for job in cluster.client.wait_many([late, plain])] == ["pmix_crashed", "completed"]

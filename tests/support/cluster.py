@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from controlplane import Client
+from controlplane import Client, Refused
 from support.broker import wait_until
 
 CPLANE = str(Path(sys.executable).with_name("cplane"))
@@ -30,6 +30,8 @@ def read_when_written(path):
 
 class Cluster:
     """With no broker and nothing started: the first command starts the embedded cluster."""
+
+    as_self = ("--run-as", "root") if os.geteuid() == 0 else ()
 
     def __init__(self, home, broker=None):
         self.home = Path(home)
@@ -66,31 +68,35 @@ class Cluster:
         if self.broker is None:
             self.ok("local", "stop")
         elif "manager" in self.daemons:
-            for job in self.client.jobs():
-                self.cplane("cancel", "-s", "KILL", job.id)
-                self.client.wait(job.id, timeout=20)
+            self.cancel_all()
         for name in sorted(self.daemons, key=lambda name: name == "manager"):
             self.stop(name)
 
-    def processes(self):
-        """Daemons, keepers and tasks that belong to this cluster."""
+    def cancel_all(self):
+        jobs = [job.id for job in self.client.jobs()]
+        for job in jobs:
+            with contextlib.suppress(Refused):
+                self.client.cancel(job, "KILL")
+        self.client.wait_many(jobs, timeout=20)
+
+    def processes(self, *words):
+        """Daemons, keepers and tasks that belong to this cluster, and have all of `words` among their arguments."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
+                arguments = process.cmdline()
                 mine = process.environ().get("CPLANE_HOME") == str(self.home)
-                if (mine or any(word.startswith(f"{self.home}/") for word in process.cmdline())) and (
-                    process.pid != os.getpid() and is_running(process.pid)
-                ):
+                mine = mine or any(word.startswith(f"{self.home}/") for word in arguments)
+                if mine and set(words) <= set(arguments) and process.pid != os.getpid() and is_running(process.pid):
                     found.append(process)
         return found
 
     def keeper(self, node):
-        forks = [each for each in self.processes() if each.cmdline()[3:5] == ["controlplane_agents.keeper", node]]
-        return min(forks, key=lambda each: (each.create_time(), each.pid))
+        return min(self.processes("controlplane_agents.keeper", node), key=lambda each: (each.create_time(), each.pid))
 
-    def pmix_server(self, node):
-        (found,) = (each for each in self.keeper(node).children() if each.name() == "cplane-pmix")
-        return found
+    def pmix_servers(self, node):
+        forks = self.processes("controlplane_agents.keeper", node)
+        return [each for each in forks if each.name() == "cplane-pmix"]
 
     @property
     def client(self):
@@ -138,8 +144,7 @@ class Cluster:
         self.start("manager", "serve", *flags)
 
     def start_agent(self, name, *flags, cpus=4, env=None):
-        as_self = ("--run-as", "root") if os.geteuid() == 0 and not flags else ()
-        self.start(name, "agent", "--name", name, "--cpus", cpus, *as_self, *flags, env=env)
+        self.start(name, "agent", "--name", name, "--cpus", cpus, *(flags or self.as_self), env=env)
 
     def log(self, name):
         return (self.home / f"{name}.log").read_text()

@@ -86,6 +86,7 @@ static int session(void) { return 99; }
 
 int main(int argc, char **argv) {
     int rank, size, *app, has_app;
+    setlinebuf(stdout);
     if (!strcmp(argv[1], "session")) return session();
     MPI_Init(&argc, &argv);
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);

@@ -7,7 +7,7 @@ from support.cluster import Cluster, running_cluster
 
 
 @pytest.fixture(scope="module", params=["embedded", "rabbitmq"])
-def cluster(request, tmp_path_factory):
+def shared_cluster(request, tmp_path_factory):
     """Two nodes of four CPUs, on each bus in turn. A module's tests share it."""
     url = None
     if request.param == "rabbitmq":
@@ -19,10 +19,25 @@ def cluster(request, tmp_path_factory):
 
 
 @pytest.fixture
+def cluster(shared_cluster):
+    """The same, cleared afterwards so that a test which fails does not starve the next ones of CPUs."""
+    yield shared_cluster
+    shared_cluster.cancel_all()
+
+
+@pytest.fixture
 def rabbit_cluster(broker_url, tmp_path):
     """The same on RabbitMQ, for one test alone."""
     with running_cluster(tmp_path / "home", broker_url) as running:
         yield running
+
+
+@pytest.fixture
+def head(broker_url, tmp_path):
+    """A manager on RabbitMQ, with no node yet."""
+    with Cluster(tmp_path / "home", broker_url) as cluster:
+        cluster.start_manager()
+        yield cluster
 
 
 @pytest.fixture

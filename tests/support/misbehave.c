@@ -20,6 +20,10 @@ int main(int argc, char **argv) {
     if (rank == 0 && !strcmp(how, "abort")) MPI_Abort(MPI_COMM_WORLD, 7);
     if (rank == 0 && !strcmp(how, "crash")) raise(SIGKILL);
     if (rank == 0 && !strcmp(how, "no-finalize")) return 0;
+    if (!strcmp(how, "spawn")) {
+        MPI_Comm children;
+        MPI_Comm_spawn("true", MPI_ARGV_NULL, 1, MPI_INFO_NULL, 0, MPI_COMM_WORLD, &children, MPI_ERRCODES_IGNORE);
+    }
     if (!strcmp(how, "linger")) {
         puts("initialized");
         fflush(stdout);

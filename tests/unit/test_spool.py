@@ -1,3 +1,4 @@
+import contextlib
 import os
 import random
 
@@ -55,12 +56,21 @@ def test_delivered_output_is_freed_but_for_its_start_and_end_and_the_gap_is_told
 
 
 def test_output_stops_at_the_disks_reserve_and_what_came_before_is_whole(path, monkeypatch):
+    def leave_free(mib):
+        disk = os.statvfs_result((1, 1 << 20, 100_000, mib, mib, 0, 0, 0, 0, 0))
+        monkeypatch.setattr(os, "fstatvfs", lambda _: disk)
+
     monkeypatch.setattr(spool, "_CHECK_DISK_EVERY", 100)
-    monkeypatch.setattr(spool, "_RESERVE_BYTES", 1 << 62)
-    monkeypatch.setattr(spool, "_RESERVE_FRACTION", 2)
+    leave_free(200)
     writer = spool.SpoolWriter(path, resume=False)
     writer.write(0, 0, 1, b"x" * 200)
-    with pytest.raises(spool.SpoolFull, match="reserve"):
+    with pytest.raises(spool.SpoolFull, match="reserve of 256 MiB"):
         writer.write(0, 0, 1, b"more")
     writer.close()
     assert read_all(path, 999) == ([b"x" * 200], writer.end, 0)
+    leave_free(100)
+    with (
+        pytest.raises(spool.SpoolFull, match="reserve"),
+        contextlib.closing(spool.SpoolWriter(f"{path}0", False)) as small,
+    ):
+        small.write(0, 0, 1, b"x")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import pwd
+import signal
 import socket
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
+import psutil
 import structlog
 
 from controlplane_agents.agent.core import AgentCore
@@ -26,6 +28,7 @@ from controlplane_schemas.wire import Event, InvalidEvent
 
 _IDLE_SECONDS = 600.0
 _EXIT_SECONDS = 2.0
+_REMEDIES = ((2.0, signal.SIGCONT), (30.0, signal.SIGKILL))
 _FROM_KEEPERS = (routes.KEEPER_LINK, routes.REPLIES, routes.TRAFFIC)
 _INHERITED = ("PYTHON", "LD_", "LC_", "LANG", "PATH", "TMPDIR", "VIRTUAL_ENV")
 """All else stays behind, so that no credential of the agent's reaches a process that runs as a user."""
@@ -68,8 +71,24 @@ class Keepers:
     async def adopt(self) -> None:
         """Hear from every keeper that is running or has left something behind."""
         names = [name for name in os.listdir(self._folder) if is_unsettled(os.path.join(self._folder, name))]
-        for handle in [self._handle(unquote(name, errors="surrogatepass")) for name in names]:
-            await handle.heard.wait()
+        owners = [unquote(name, errors="surrogatepass") for name in names]
+        await asyncio.gather(*(self._hear_from(owner, self._handle(owner)) for owner in owners))
+
+    async def _hear_from(self, owner: str, handle: _Handle) -> None:
+        """A keeper's user can stop it, and must not keep the whole node out by that."""
+        for seconds, remedy in _REMEDIES:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(handle.heard.wait(), seconds)
+                return
+            self._log.warning("a keeper does not answer", owner=owner, sending=remedy.name)
+            with contextlib.suppress(psutil.Error, OSError, ValueError), open(self._path(owner, ".pid")) as file:
+                process = psutil.Process(int(file.read()))
+                if self._path(owner) in process.cmdline():
+                    process.send_signal(remedy)
+        await handle.heard.wait()
+
+    def _path(self, owner: str, suffix: str = "") -> str:
+        return os.path.join(self._folder, escape(owner) + suffix)
 
     def send(self, owner: str, event: Event, header: dict[str, Any]) -> None:
         handle = self._handle(owner)
@@ -115,8 +134,7 @@ class Keepers:
 
     def _reach(self, owner: str) -> tuple[socket.socket, "subprocess.Popen[bytes] | None"]:
         """A connection to the owner's keeper, and its process if it had to be started."""
-        folder = os.path.join(self._folder, escape(owner))
-        address = f"{folder}.sock"
+        folder, address = self._path(owner), self._path(owner, ".sock")
         with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
             return connect_to(address), None
         user = self._user_of(owner)
@@ -136,6 +154,8 @@ class Keepers:
                 start_new_session=True,
             )
         self._processes.append(process)
+        with open(self._path(owner, ".pid"), "w") as file:
+            file.write(str(process.pid))
         return connection, process
 
     def _receive(self, owner: str, handle: _Handle, link: Link, body: bytes) -> None:

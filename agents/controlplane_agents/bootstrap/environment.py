@@ -34,6 +34,7 @@ def for_step(layout: Layout, attempt: int, places: list[Place]) -> dict[str, str
     return {
         "PMI_SIZE": size,
         "MPIR_CVAR_PMI_VERSION": "1",  # Or MPICH 5 refuses to choose between PMI-1 and PMIx.
+        "MPIR_CVAR_INIT_SKIP_PMI_BARRIER": "0",  # Or it waits in shared memory for a rank that has left.
         **({"PMI_SPAWNED": "1"} if layout.origin and layout.origin["keys"] else {}),
         "WORLD_SIZE": size,
         "ROLE_WORLD_SIZE": size,

@@ -18,7 +18,9 @@ _FIRST_NEW_FORMAT = 6
 
 
 class PmixSession:
-    def __init__(self, bootstrap: Bootstrap) -> None:
+    def __init__(self, bootstrap: Bootstrap, complain: Callable[[int, bytes], None]) -> None:
+        """`complain` writes to a rank's stderr."""
+        self._complain = complain
         self.connected = False
         self._bootstrap = bootstrap
         self._layout = bootstrap.layout
@@ -50,6 +52,12 @@ class PmixSession:
     def _on_abort(self, upcall: dict[str, Any], reply: Reply) -> None:
         text = upcall["text"].strip()[:1000]
         self._bootstrap.abort(upcall["rank"], upcall["code"], "" if text == "N/A" else text)
+        reply("ok")
+
+    def _on_log(self, upcall: dict[str, Any], reply: Reply) -> None:
+        """Open MPI 5 leaves it to its launcher to print its error messages."""
+        if upcall["rank"] in self._layout.ranks and upcall["data"]:
+            self._complain(upcall["rank"], upcall["data"][: limits.MAX_CHUNK_BYTES].removesuffix(b"\n") + b"\n")
         reply("ok")
 
     def _on_fence(self, upcall: dict[str, Any], reply: Reply) -> None:

@@ -63,6 +63,7 @@ UPCALLS = {
     "unpublish": (7, (_PROC, _KEYS, *_INFOS), OperationDone),
     "connect": (9, (*_PROCS, *_INFOS), OperationDone),
     "disconnect": (10, (*_PROCS, *_INFOS), OperationDone),
+    "log": (17, (_PROC, *_INFOS, *_INFOS), OperationDone),
 }
 """Each with its slot in the server's table, its arguments, and the callback that follows them with its own argument."""
 

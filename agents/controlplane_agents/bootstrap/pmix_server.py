@@ -19,6 +19,13 @@ from controlplane_agents.runtime.channel import Channel
 from controlplane_schemas import wire
 
 _STATUS = {"ok": abi.SUCCESS, "missing": abi.NOT_FOUND, "exists": abi.DUPLICATE_KEY, "timeout": abi.TIMEOUT}
+_LOCAL_RANKS = ("pmix.lrank", "pmix.nrank")
+_SCALARS: dict[int, Any] = {
+    abi.BOOL: ctypes.c_bool,
+    abi.UINT16: ctypes.c_uint16,
+    abi.UINT32: c_uint32,
+    abi.PROC_RANK: c_uint32,
+}
 Entry = tuple[str, int, Any]
 """An info's key, type and value."""
 
@@ -78,6 +85,11 @@ def _search(proc: Any, keys: Any, infos: Any, count: int) -> dict[str, Any]:
     return {**_who(proc), "names": _strings(keys), "waits": waits, "timeout": timeout}
 
 
+def _log(proc: Any, infos: Any, count: int, *_: Any) -> dict[str, Any]:
+    texts = (value.data.string for value in _by_key(infos, count).values() if value.type == abi.STRING)
+    return {**_who(proc), "data": b"".join(filter(None, texts))}
+
+
 _READERS: dict[str, Callable[..., dict[str, Any]]] = {
     "connected": lambda proc, _: _who(proc),
     "finalized": lambda proc, _: _who(proc),
@@ -94,9 +106,25 @@ _READERS: dict[str, Callable[..., dict[str, Any]]] = {
     "publish": _publication,
     "lookup": _search,
     "unpublish": lambda proc, keys, *_: {**_who(proc), "names": _strings(keys)},
+    "log": _log,
     "connect": lambda procs, count, *_: _group(procs, count),
     "disconnect": lambda procs, count, *_: _group(procs, count),
 }
+
+
+def _several_programs(step: dict[str, Any]) -> Iterator[Entry]:
+    """Told anything about one rank, libpmix works out nothing about any."""
+    apps: list[int] = []
+    yield "pmix.job.napps", abi.UINT32, len(step["app_sizes"])
+    for app, size in enumerate(step["app_sizes"]):
+        about: list[Entry] = [("pmix.appnum", abi.UINT32, app), ("pmix.app.size", abi.UINT32, size)]
+        yield "pmix.app.arr", abi.DATA_ARRAY, [*about, ("pmix.aldr", abi.PROC_RANK, len(apps))]
+        apps += [app] * size
+    for position, (node, ranks) in enumerate(zip(step["nodes"], step["map"], strict=True)):
+        place: list[Entry] = [("pmix.nodeid", abi.UINT32, position), ("pmix.hname", abi.STRING, node)]
+        for local_rank, rank in enumerate(ranks):
+            about = [("pmix.rank", abi.PROC_RANK, rank), ("pmix.appnum", abi.UINT32, apps[rank]), *place]
+            yield "pmix.pdata", abi.DATA_ARRAY, [*about, *((key, abi.UINT16, local_rank) for key in _LOCAL_RANKS)]
 
 
 class PmixServer:
@@ -138,7 +166,7 @@ class PmixServer:
                     elif kind == abi.STRING:
                         value = value.encode()
                     elif kind != abi.REGEX:
-                        value = byref(ctypes.c_bool(value) if kind == abi.BOOL else c_uint32(value))
+                        value = byref(_SCALARS[kind](value))
                     self._check(self._lib.PMIx_Info_load(byref(info), key.encode(), value, ctypes.c_uint16(kind)))
             yield array
         finally:
@@ -193,10 +221,7 @@ class PmixServer:
             ("pmix.tdir.rmclean", abi.BOOL, True),
             ("pmix.nmap", abi.REGEX, node_map),
             ("pmix.pmap", abi.REGEX, rank_map),
-            *(
-                ("pmix.pdata", abi.DATA_ARRAY, [("pmix.rank", abi.PROC_RANK, rank), ("pmix.appnum", abi.UINT32, app)])
-                for rank, app in step["apps"]
-            ),
+            *(_several_programs(step) if step["app_sizes"][1:] else ()),
         ]
         with self._infos(entries) as infos:
             self._libc.free(node_map)
@@ -243,7 +268,16 @@ class PmixServer:
             done_type(done)(status, context)
 
 
-def serve(library: str, node: str, folder: str, connection: socket.socket) -> None:
+def _listeners() -> list[int]:
+    found = []
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as candidate:
+            if candidate.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                found.append(descriptor)
+    return found
+
+
+def serve(library: str, node: str, folder: str, connection: socket.socket, legacy: socket.socket) -> None:
     """Until the keeper hangs up. It never finalizes libpmix, which can block."""
     channel = Channel(connection)
     # The other stores keep each job in shared memory, in a form that varies by release.
@@ -253,6 +287,8 @@ def serve(library: str, node: str, folder: str, connection: socket.socket) -> No
     except (OSError, AttributeError, PmixError) as error:
         channel.send({"op": "failed", "error": str(error)})
         return
+    # While it waits in that socket, the port stays open after a crash, and a late rank is not told that it is alone.
+    socket.send_fds(legacy, [b"."], _listeners()[:1])
     channel.send({"op": "ready", "major": server.major})
     for message in channel:
         server.take(message)

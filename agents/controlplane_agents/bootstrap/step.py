@@ -23,6 +23,8 @@ MAX_SPAWN_BYTES = limits.MIB
 _ENTRY_OVERHEAD = 8
 _OVERDUE_SECONDS = 3.0
 _NODES_NAMED = 10
+_LIBRARY_CODES_FROM = 1024
+_ECHO_SECONDS = 0.3
 
 
 class Bootstrap:
@@ -32,6 +34,8 @@ class Bootstrap:
         self.attendance = Attendance(len(layout.ranks))
         self.keys: dict[str, str] = dict(layout.origin["keys"]) if layout.origin else {}
         self.map: StepMap | None = None
+        self.doomed: set[int] = set()
+        """Ranks whose abort will end the job in a moment. How they exit says nothing more."""
         self._host = host
         self._staged: dict[str, str] = {}
         self._staged_bytes = 0
@@ -93,7 +97,13 @@ class Bootstrap:
     def abort(self, rank: int, code: int, message: str) -> None:
         what = f"aborted the job with code {code}" + (f": {message}" if message else "")
         # An exit status has 8 bits, and an abort must never read as success.
-        self.fail_rank(rank, "aborted", what, code & 0xFF or 1)
+        fail = partial(self.fail_rank, rank, "aborted", what, code & 0xFF or 1)
+        if code < _LIBRARY_CODES_FROM:
+            fail()
+            return
+        # MPICH aborts like this when a peer has died. That failure is the real one, so it gets time to be heard.
+        self.doomed.add(rank)
+        self._host.later(_ECHO_SECONDS, fail)
 
     def reject(self, rank: int, error: RankError) -> None:
         self.fail_rank(rank, "bootstrap_error", str(error))

@@ -42,7 +42,9 @@ def _prepare_inheritance() -> None:
 
 
 async def _serve(node: str, listener: socket.socket) -> None:
-    await Keeper(node, Estate()).run(listener)
+    keeper = Keeper(node, Estate())
+    os.dup2(1, 2)  # The agent reads stderr only if the start fails.
+    await keeper.run(listener)
 
 
 def main(node: str, folder: str, listener: str, user: str | None = None) -> None:

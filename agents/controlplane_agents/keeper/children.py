@@ -37,7 +37,7 @@ class Children:
         for _ in range(_FIRST_THREADS):
             self._add_thread()
 
-    def in_thread(self, work: Callable[[], Callable[[], None]]) -> None:
+    def in_thread(self, work: Callable[[], Callable[[], None] | None]) -> None:
         """Run `work` in a spawning thread, then what it returns on the loop.
 
         Opening a user's file or program can hang with its file system, and must not stop the other tasks.
@@ -72,9 +72,10 @@ class Children:
     def from_thread(self, action: Callable[..., None], *arguments: object) -> None:
         self._loop.call_soon_threadsafe(action, *arguments)
 
-    def _finish(self, then: Callable[[], None]) -> None:
+    def _finish(self, then: Callable[[], None] | None) -> None:
         self._finished += 1
-        then()
+        if then:
+            then()
         if self._finished == self._submitted:
             self._unclaimed.clear()
 

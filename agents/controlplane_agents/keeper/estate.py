@@ -6,7 +6,7 @@ import signal
 import time
 
 from controlplane_agents.keeper.scratch import Scratch, remove_abandoned_memory
-from controlplane_agents.keeper.sweeper import send_signal, tasks_of_dead_keeper
+from controlplane_agents.keeper.sweeper import recorded_sessions, send_signal, tasks_of_dead_keeper
 from controlplane_agents.runtime.files import load_json, save_json
 from controlplane_schemas.events.nodes import PartReport
 
@@ -45,8 +45,8 @@ def is_unsettled(folder: str) -> bool:
 
 
 def _end_tasks(token: str) -> None:
-    give_up = time.monotonic() + _KILL_SECONDS
-    while time.monotonic() < give_up and (pids := tasks_of_dead_keeper(token)):
+    give_up, recorded = time.monotonic() + _KILL_SECONDS, recorded_sessions()
+    while time.monotonic() < give_up and (pids := tasks_of_dead_keeper(token, recorded)):
         for pid in pids:
             send_signal(pid, signal.SIGKILL)
         time.sleep(0.01)

@@ -1,5 +1,6 @@
 """Opens a step's files and starts its processes. This runs in a spawning thread, and touches nothing of the loop's."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -39,7 +40,12 @@ class Launcher:
         self._layout = layout
         self._marker = marker
         self._umask = spec.get("umask", 0o022)
-        self._patterns = {STDOUT: spec.get("output"), STDERR: spec.get("error") or spec.get("output")}
+        output, error = spec.get("output"), spec.get("error") or spec.get("output")
+        self._targets: dict[int, int | str] = {
+            stream: outfiles.STREAM_NAMES.get(name, name) if name else stream
+            for stream, name in ((STDOUT, output), (STDERR, error))
+        }
+        """For each stream of a task: a stream of the spool, or a file's pattern."""
         self._variables: dict[str, str] = {}
         self._files: dict[str, int] = {}
         self._paths: dict[tuple[int, int], str] = {}
@@ -47,8 +53,8 @@ class Launcher:
     def open_files(self) -> None:
         layout, index = self._layout, self._launch.get("index")
         names = outfiles.Names(layout.job, index, self._spec.get("name", ""), layout.node)
-        for stream, pattern in self._patterns.items():
-            if pattern is None:
+        for stream, pattern in self._targets.items():
+            if isinstance(pattern, int):
                 continue
             # Never wipe what an earlier step or attempt, or another element of the array, has written.
             first = layout.step == 0 and self._launch.get("attempt", 1) == 1
@@ -68,6 +74,16 @@ class Launcher:
             why = f"the folder {os.path.dirname(path)} does not exist" if missing else error.strerror
             raise StartError("bad_output", CLUSTER_FAULT, f"cannot write its output to {path}: {why}") from None
 
+    @property
+    def error_stream(self) -> int | None:
+        """The stream of the spool that takes stderr, unless a file does."""
+        target = self._targets[STDERR]
+        return target if isinstance(target, int) else None
+
+    def append_error(self, rank: int, text: bytes) -> None:
+        with contextlib.suppress(OSError, StartError), open(self._open(self._paths[rank, STDERR], False), "wb") as file:
+            file.write(text)
+
     def close_files(self) -> None:
         while self._files:
             os.close(self._files.popitem()[1])
@@ -86,9 +102,10 @@ class Launcher:
 
         environment = self._environment(rank, local_rank)
         try:
-            pipes = {stream: pair(*os.pipe()) for stream, pattern in self._patterns.items() if pattern is None}
+            pipes = {target: pair(*os.pipe()) for target in set(self._targets.values()) if isinstance(target, int)}
             ends = [
-                pipes[each][1] if each in pipes else self._files[self._paths[rank, each]] for each in self._patterns
+                pipes[target][1] if isinstance(target, int) else self._files[self._paths[rank, stream]]
+                for stream, target in self._targets.items()
             ]
             reads_input = rank == 0 and self._layout.step == 0 and self._spec.get("stdin")
             feed, stdin = pair(*reversed(os.pipe())) if reads_input else (None, _NULL)

@@ -1,12 +1,19 @@
 """The files that `-o` and `-e` name."""
 
+import errno
 import os
 import re
 from typing import NamedTuple
 
+from controlplane_schemas.frames import STDERR, STDOUT
 from controlplane_schemas.names import job_label
 
 _PATTERN = re.compile(r"%([0-9]{0,2})([%jAatxN])")
+STREAM_NAMES = {
+    **dict.fromkeys(("/dev/stdout", "/dev/fd/1", "/proc/self/fd/1"), STDOUT),
+    **dict.fromkeys(("/dev/stderr", "/dev/fd/2", "/proc/self/fd/2"), STDERR),
+}
+"""These mean the job's own streams. Opened, they would be the keeper's."""
 
 
 class Names(NamedTuple):
@@ -35,6 +42,8 @@ def uses(pattern: str, letters: str) -> bool:
 
 
 def open_for_output(path: str, truncate: bool, umask: int) -> int:
+    if os.path.realpath(os.path.dirname(path)) == os.path.realpath("/proc/self/fd"):
+        raise OSError(errno.EBADF, "the submitter's descriptors do not reach the node")
     # Without O_NONBLOCK, a named pipe that nobody reads would block here for ever.
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY | (os.O_TRUNC if truncate else 0)
     descriptor = os.open(path, flags, 0o666 & ~umask)

@@ -53,15 +53,19 @@ class Output:
             data = os.read(pipe, _READ_BYTES)
         except BlockingIOError:
             return None
-        if data and not self._full:
-            step, rank, stream, on_full = self._sources[pipe]
-            try:
-                self.spool.write(step, rank, stream, data)
-            except SpoolFull as error:
-                self._full = True
-                on_full(error)
-            self._on_growth()
+        if data:
+            self.write(self._sources[pipe], data)
         return len(data)
+
+    def write(self, source: Source, data: bytes) -> None:
+        if self._full:
+            return
+        try:
+            self.spool.write(source.step, source.rank, source.stream, data)
+        except SpoolFull as error:
+            self._full = True
+            source.on_full(error)
+        self._on_growth()
 
     def _remove(self, pipe: int) -> None:
         self._loop.remove_reader(pipe)

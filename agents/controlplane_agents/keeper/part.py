@@ -11,7 +11,7 @@ from controlplane_agents.keeper.diagnosis import StartError, shortage
 from controlplane_agents.keeper.launcher import Launcher, Started
 from controlplane_agents.keeper.output import Output, Source
 from controlplane_agents.keeper.pmi_socket import PmiSocket
-from controlplane_agents.keeper.services import Services
+from controlplane_agents.keeper.services import Owner, Services
 from controlplane_agents.keeper.spool import SpoolFull
 from controlplane_agents.keeper.sweeper import send_signal
 from controlplane_agents.keeper.wireup import Wireup
@@ -37,18 +37,20 @@ class Part:
         self._spec = spec = work["spec"]
         self._layout = layout = Layout(cluster, work["job"], spec, launch, services.node)
         self._launcher = Launcher(spec, launch, layout, services.sweeper.marker(self.id))
-        self.wireup = Wireup(services, cluster, launch, layout, network, self.fail, self._has_news)
+        self.wireup = Wireup(
+            services, cluster, launch, layout, network, Owner(self.fail, self._has_news, self._complain)
+        )
         self._time_left = launch["origin"].get("time_left") if "origin" in launch else spec.get("time_limit")
         self._loop = asyncio.get_running_loop()
         reads_input = spec.get("stdin") and layout.step == 0 and layout.ranks[0] == 0
         self._feed = services.streams.open_feed(self.allocation) if reads_input else None
         self._news: PartReport = {"launch": self.id, "state": "running"}
         self._output: Output
-        self._pids: list[int] = []
         self._alive: dict[int, PmiSocket] = {}
         self._exit_codes: dict[int, int] = {}
         self._spawning: Literal["busy", "preparing", "done"] = "done"
         self._preparation: asyncio.Task[None] | None = None
+        self._sweeping = False
         self._began = 0.0
         self._stop_signal: int | None = None
         self._kill_at: float | None = None
@@ -71,7 +73,7 @@ class Part:
     def start(self) -> None:
         services = self._services
         self.phase, self._spawning, self._began = "running", "busy", self._loop.time()
-        self._pids = services.sweeper.begin(self.id)
+        services.sweeper.begin(self.id)
         attached = self._spec.get("attached", False)
         self._output = services.streams.open_output(self._cluster, self.allocation, self._layout.step, attached)
         if (limit := self._spec.get("time_limit")) and self._time_left is not None:
@@ -143,7 +145,7 @@ class Part:
         self._finish_if_over()
 
     def _adopt(self, task: Started) -> None:
-        self._pids.append(task.pid)
+        self._services.sweeper.add_task(self.id, task.pid)
         self._alive[task.pid] = PmiSocket(task.pmi, task.rank, lambda: self.wireup.bootstrap)
         for stream, pipe in task.pipes.items():
             self._output.add(pipe, Source(self._layout.step, task.rank, stream, self._on_spool_full))
@@ -152,6 +154,13 @@ class Part:
         for number in self._early_signals:
             send_signal(-task.pid, number)
         self._services.children.watch(task.pid, task.time, partial(self._on_exit, task))
+
+    def _complain(self, rank: int, text: bytes) -> None:
+        stream = self._launcher.error_stream
+        if stream is None:
+            self._services.children.in_thread(partial(self._launcher.append_error, rank, text))
+        else:
+            self._output.write(Source(self._layout.step, rank, stream, self._on_spool_full), text)
 
     def _on_spool_full(self, error: SpoolFull) -> None:
         node = self._layout.node
@@ -162,13 +171,21 @@ class Part:
         self._alive.pop(task.pid).finish()
         self._exit_codes[task.rank] = code if code >= 0 else 128 - code
         finalized = not self.wireup.in_use or self.wireup.bootstrap.leave(task.rank) or self._layout.size == 1
-        if not self._stop_signal and (failure := self._failure(task.rank, code, finalized)):
+        if (
+            not self._stop_signal
+            and task.rank not in self._doomed
+            and (failure := self._failure(task.rank, code, finalized))
+        ):
             if not self._spec.get("keep_going"):
                 self.fail(failure)
             elif "failure" not in self._news:
                 self._news["failure"] = failure
                 self._services.changed(self.id)
         self._finish_if_over()
+
+    @property
+    def _doomed(self) -> set[int]:
+        return self.wireup.bootstrap.doomed if self.wireup.in_use else set()
 
     def _failure(self, rank: int, code: int, finalized: bool) -> Cause | None:
         if code < 0:
@@ -183,7 +200,9 @@ class Part:
         return causes.rank_failure(reason, code, rank, self._layout.node, what, self._layout.step)
 
     def _finish_if_over(self) -> None:
-        if self.phase == "running" and self._spawning == "done" and not self._alive:
+        awaits_verdict = self._doomed and not self._stop_signal
+        if self._spawning == "done" and not (self._alive or self._sweeping or awaits_verdict):
+            self._sweeping = True
             if limit := self._timers.pop("limit", None):
                 limit.cancel()
             kill_at = self._loop.time() + LINGER_SECONDS if self._kill_at is None else self._kill_at
@@ -244,6 +263,8 @@ class Part:
             self._set_timer("kill", grace, partial(self._stop, signal.SIGKILL, 0))
         if self._preparation and self._spawning == "preparing":
             self._preparation.cancel()
+        elif self._doomed:
+            self._finish_if_over()
 
     def _signal_groups(self, number: int) -> None:
         if self.phase == "queued" or self._spawning != "done":

@@ -1,6 +1,7 @@
 """Stands where a PMIx server should be. Finding none, Open MPI would run each rank as a job of its own, and succeed."""
 
 import asyncio
+import socket
 from collections.abc import Callable
 
 from controlplane_agents.bootstrap.environment import LOOPBACK
@@ -16,9 +17,10 @@ class _Listener(asyncio.Protocol):
         self._on_greeting(data)
 
 
-async def listen(on_greeting: Callable[[bytes], None], port: int = 0) -> asyncio.Server:
+async def listen(on_greeting: Callable[[bytes], None], listener: socket.socket | None = None) -> asyncio.Server:
     """It never answers, so a client waits until its job is ended."""
-    return await asyncio.get_running_loop().create_server(lambda: _Listener(on_greeting), LOOPBACK, port)
+    listener = listener or socket.create_server((LOOPBACK, 0))
+    return await asyncio.get_running_loop().create_server(lambda: _Listener(on_greeting), sock=listener)
 
 
 def names_step(greeting: bytes, key: str) -> bool:
@@ -29,7 +31,3 @@ def names_step(greeting: bytes, key: str) -> bool:
 def variables(server: asyncio.Server, key: str) -> dict[str, str]:
     uri = f"cplane.0;tcp4://{LOOPBACK}:{server.sockets[0].getsockname()[1]}"
     return {"PMIX_NAMESPACE": key, "PMIX_SECURITY_MODE": "native", **dict.fromkeys(_URI_VARIABLES, uri)}
-
-
-def port_in(variables: dict[str, str]) -> int:
-    return int(variables["PMIX_SERVER_URI4"].rpartition(":")[2])

@@ -1,6 +1,7 @@
 """The keeper's PMIx servers: one process for each libpmix in use, shared by the owner's steps."""
 
 import asyncio
+import contextlib
 import ctypes
 import gc
 import itertools
@@ -43,18 +44,18 @@ def libraries_near(folders: list[str]) -> list[str]:
     return [*dict.fromkeys(os.path.realpath(path) for path in candidates if os.path.isfile(path))]
 
 
-def _become_server(library: str, node: str, connection: socket.socket) -> None:
+def _become_server(library: str, node: str, connection: socket.socket, legacy: socket.socket) -> None:
     """In the forked child. It cannot start a new Python, which its user may be unable to read."""
     try:
         gc.freeze()  # Or the keeper's dead objects could close descriptors whose numbers are libpmix's by then.
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        os.closerange(3, connection.fileno())
-        os.closerange(connection.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
-        os.dup2(1, 2)
+        kept = sorted((2, connection.fileno(), legacy.fileno(), os.sysconf("SC_OPEN_MAX")))
+        for below, above in itertools.pairwise(kept):
+            os.closerange(below + 1, above)
         os.umask(0o077)
         ctypes.CDLL(None).prctl(_PR_SET_NAME, b"cplane-pmix", 0, 0, 0)
-        pmix_server.serve(library, node, _OWN_FOLDER, connection)
+        pmix_server.serve(library, node, _OWN_FOLDER, connection, legacy)
     finally:
         os._exit(0)
 
@@ -72,8 +73,6 @@ class PmixProcess:
         self._fetches: dict[int, Done] = {}
         self._numbers = itertools.count(1)
         self._pid: int | None = None
-        self._exited = asyncio.Event()
-        self._port = 0
         self._decoy: asyncio.Server | None = None
         self.task = asyncio.create_task(self._run(library, node, children))
 
@@ -83,23 +82,24 @@ class PmixProcess:
             with warnings.catch_warnings(action="ignore"):  # The other threads hold no lock that the child needs.
                 pid = os.fork()
             if not pid:
-                _become_server(library, node, theirs)
+                _become_server(library, node, theirs, their_legacy)
             return pid, began
 
-        why = "its server crashed"
-        try:
-            ours, theirs = socket.socketpair()
-            await self._loop.create_unix_connection(lambda: self._link, sock=ours)
-            with theirs:
-                await children.call(fork, lambda started: self._adopt(children, *started))
-            await self._link.closed.wait()
-        except OSError as error:
-            why = str(error)
-        finally:
-            self._fail(why)
-        if self._users:
-            await self._exited.wait()
-            self._decoy = await pmix_decoy.listen(self._on_late_client, self._port)
+        with contextlib.ExitStack() as sockets:
+            try:
+                ours, theirs = socket.socketpair()
+                legacy, their_legacy = map(sockets.enter_context, socket.socketpair())
+                await self._loop.create_unix_connection(lambda: self._link, sock=ours)
+                with theirs, their_legacy:
+                    await children.call(fork, lambda started: self._adopt(children, *started))
+                await self._link.closed.wait()
+            except OSError as error:
+                self._fail(str(error))
+            finally:
+                self._fail("its server crashed")
+            if self._users:
+                (listener,) = socket.recv_fds(legacy, 1, 1, socket.MSG_CMSG_CLOEXEC)[1]
+                self._decoy = await pmix_decoy.listen(self._on_late_client, socket.socket(fileno=listener))
 
     def _on_late_client(self, greeting: bytes) -> None:
         for key, user in list(self._users.items()):
@@ -108,12 +108,13 @@ class PmixProcess:
 
     def _adopt(self, children: Children, pid: int, began: float) -> None:
         self._pid = pid
-        children.watch(pid, began, lambda _: self._exited.set())
+        children.watch(pid, began, lambda _: setattr(self, "_pid", None))
 
     def _fail(self, why: str) -> None:
-        if self.failure is None:
-            self.failure, self.failed_at = why, self._loop.time()
-        if self._pid and not self._exited.is_set():
+        if self.failure:
+            return
+        self.failure, self.failed_at = why, self._loop.time()
+        if self._pid:
             send_signal(self._pid, signal.SIGKILL)
         self._settled.set()
         for future in self._opening.values():
@@ -141,7 +142,7 @@ class PmixProcess:
             self._opening.pop(key, None)
         if "error" in answer or self.failure:
             raise NoPmix(answer.get("error", self.failure))
-        self._users[key], self._port = user, pmix_decoy.port_in(answer["env"])
+        self._users[key] = user
         return dict(answer["env"])
 
     def close(self, key: str) -> None:

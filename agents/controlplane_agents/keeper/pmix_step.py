@@ -12,20 +12,20 @@ from controlplane_agents.bootstrap.step import Bootstrap
 from controlplane_agents.keeper import pmix_decoy
 from controlplane_agents.keeper.children import Children
 from controlplane_agents.keeper.pmix_process import SYSTEM_LIBRARY, NoPmix, PmixProcess, PmixProcesses, libraries_near
+from controlplane_agents.keeper.services import Owner
 from controlplane_schemas import causes
-from controlplane_schemas.events.fields import Cause
 
 _LIBRARY_VARIABLE = "CPLANE_PMIX_LIBRARY"
 _REMEDY = f"install libpmix2 4.2 or later there, put Open MPI's bin folder on PATH, or set {_LIBRARY_VARIABLE}"
 
 
 class PmixStep:
-    def __init__(self, bootstrap: Bootstrap, fail: Callable[[Cause], None]) -> None:
+    def __init__(self, bootstrap: Bootstrap, owner: Owner) -> None:
         self.major: int | None = None
         self._bootstrap = bootstrap
         self._layout = bootstrap.layout
-        self._fail = fail
-        self._session = PmixSession(bootstrap)
+        self._fail = owner.fail
+        self._session = PmixSession(bootstrap, owner.complain)
         self._process: PmixProcess | None = None
         self._decoy: asyncio.Server | None = None
 
@@ -55,7 +55,7 @@ class PmixStep:
             "nodes": layout.nodes,
             "map": layout.ranks_by_position,
             "ranks": layout.ranks,
-            "apps": [(rank, layout.app_number(rank)) for rank in layout.ranks] if layout.programs[1:] else [],
+            "app_sizes": [program["tasks"] for program in layout.programs],
             "scratch": scratch,
         }
         variables = await process.open(description, self)

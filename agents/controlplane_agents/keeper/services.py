@@ -14,6 +14,15 @@ from controlplane_agents.keeper.sweeper import Sweeper
 from controlplane_schemas.events.fields import Cause
 
 
+class Owner(NamedTuple):
+    """What a part does for its bootstrap."""
+
+    fail: Callable[[Cause], None]
+    has_news: Callable[[bool], None]
+    complain: Callable[[int, bytes], None]
+    """Writes to a rank's stderr."""
+
+
 class Services(NamedTuple):
     node: str
     machine: str

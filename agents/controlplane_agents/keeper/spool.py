@@ -12,6 +12,7 @@ from controlplane_schemas.limits import MIB
 SEGMENT_BYTES = 16 * MIB
 _RESERVE_BYTES = 256 * MIB
 _RESERVE_FRACTION = 0.05
+_SHARE_FOR_SMALL_OUTPUT = 0.5  # So that one flood does not fail every job that prints a line.
 _CHECK_DISK_EVERY = MIB
 _FILES_A_FOLDER = 4096
 
@@ -76,8 +77,10 @@ class SpoolWriter:
         try:
             if self._descriptor is None:
                 self._descriptor = self._open(segment, position)
+            if not start:
+                self._check_reserve(self._descriptor, _SHARE_FOR_SMALL_OUTPUT)
             if start - self._checked_at >= _CHECK_DISK_EVERY:
-                self._check_reserve(self._descriptor)
+                self._check_reserve(self._descriptor, 0)
                 self._checked_at = start
             if os.pwritev(self._descriptor, [HEADER.pack(step, rank, stream, len(data)), data], position) < length:
                 os.ftruncate(self._descriptor, position)
@@ -95,9 +98,9 @@ class SpoolWriter:
             return os.open(*arguments)
 
     @staticmethod
-    def _check_reserve(descriptor: int) -> None:
+    def _check_reserve(descriptor: int, usable_share: float) -> None:
         disk = os.fstatvfs(descriptor)
-        reserve = min(_RESERVE_BYTES, int(disk.f_blocks * disk.f_frsize * _RESERVE_FRACTION))
+        reserve = int(min(_RESERVE_BYTES, disk.f_blocks * disk.f_frsize * _RESERVE_FRACTION) * (1 - usable_share))
         if disk.f_bavail * disk.f_frsize < reserve:
             raise SpoolFull(f"its disk is down to the reserve of {reserve // MIB} MiB")
 

@@ -96,5 +96,7 @@ class Streams:
             return True
         if may_hold and event.get("hold") and not piece.data:
             return False
-        request.reply({"type": "reply.output", "to": event["id"], **piece._asdict()})
+        output = self._outputs.get(event["allocation"])
+        so_far = {"end": output.spool.end} if output else {}
+        request.reply({"type": "reply.output", "to": event["id"], **piece._asdict(), **so_far})
         return True

@@ -14,7 +14,9 @@ from controlplane_agents.keeper.children import Children
 MARKER = "CPLANE_TASK"
 """In each task's environment: its keeper's token and its launch."""
 
-_SCAN_PAUSE_SECONDS = 0.02
+_SESSIONS_FILE = "sessions"
+_RECORD_SECONDS = 0.05
+_REST_FACTOR = 2
 _UNKILLABLE_SECONDS = 10.0
 
 
@@ -69,10 +71,22 @@ def _by_parent(processes: list[Found]) -> dict[int, list[Found]]:
     return by_parent
 
 
-def tasks_of_dead_keeper(token: str) -> set[int]:
-    """Those that carry its marker, all that share a session with one, and their descendants."""
+def recorded_sessions() -> set[int]:
+    """Those of an earlier keeper whose leader still lives. A process younger than the record only reuses its pid."""
+    found = set()
+    with contextlib.suppress(FileNotFoundError, ValueError), open(_SESSIONS_FILE) as file:
+        written = os.fstat(file.fileno()).st_mtime
+        for pid in map(int, file.read().split()):
+            with contextlib.suppress(psutil.Error):
+                if psutil.Process(pid).create_time() <= written:
+                    found.add(pid)
+    return found
+
+
+def tasks_of_dead_keeper(token: str, recorded: set[int]) -> set[int]:
+    """Those that carry its marker or are in a recorded session, all that share a session with one, and their young."""
     processes = list(living_processes())
-    sessions = {each.session for each in processes if marker_of(each.pid).startswith(f"{token}.")}
+    sessions = recorded | {each.session for each in processes if marker_of(each.pid).startswith(f"{token}.")}
     roots = [each for each in processes if each.session in sessions]
     return {each.pid for each in _with_descendants(roots, _by_parent(processes))}
 
@@ -92,11 +106,24 @@ class Sweeper:
         self._signals: list[tuple[int, int]] = []
         self._sweeps: dict[int, _Sweep] = {}
         self._next_scan: asyncio.TimerHandle | None = None
-        self._last_scan = 0.0
+        self._next_record: asyncio.TimerHandle | None = None
+        self._rested_at = 0.0
 
-    def begin(self, launch: int) -> list[int]:
-        """The list to which the launch must add the pid of each task."""
-        return self._sessions.setdefault(launch, [])
+    def begin(self, launch: int) -> None:
+        self._sessions[launch] = []
+
+    def add_task(self, launch: int, pid: int) -> None:
+        self._sessions[launch].append(pid)
+        if self._next_record is None:
+            self._next_record = self._loop.call_later(_RECORD_SECONDS, self._record)
+
+    def _record(self) -> None:
+        """For a successor, which cannot otherwise recognize a task that has cleared its environment."""
+        self._next_record = None
+        with contextlib.suppress(OSError):
+            with open(f"{_SESSIONS_FILE}.new", "w") as file:
+                file.write(" ".join(str(pid) for pids in self._sessions.values() for pid in pids))
+            os.replace(f"{_SESSIONS_FILE}.new", _SESSIONS_FILE)
 
     def marker(self, launch: int) -> str:
         return f"{self._token}.{launch}"
@@ -118,12 +145,14 @@ class Sweeper:
 
     def _schedule(self) -> None:
         if self._next_scan is None:
-            self._next_scan = self._loop.call_at(self._last_scan + _SCAN_PAUSE_SECONDS, self._scan)
+            self._next_scan = self._loop.call_at(self._rested_at, self._scan)
 
     def _scan(self) -> None:
         self._next_scan = None
+        began = self._loop.time()
         families = self._families()
-        now = self._last_scan = self._loop.time()
+        now = self._loop.time()
+        self._rested_at = now + _REST_FACTOR * (now - began)
         signals, self._signals = self._signals, []
         for launch, number in signals:
             groups = set(self._sessions.get(launch, ()))

@@ -16,7 +16,7 @@ from controlplane_agents.bootstrap.step import Bootstrap
 from controlplane_agents.bootstrap.stepmap import Place
 from controlplane_agents.keeper.pmix_step import PmixStep
 from controlplane_agents.keeper.scratch import remove_abandoned_memory, remove_folder
-from controlplane_agents.keeper.services import Services
+from controlplane_agents.keeper.services import Owner, Services
 from controlplane_schemas.events.fields import Cause
 from controlplane_schemas.events.jobs import JobSpec
 from controlplane_schemas.events.keeper import Network
@@ -34,16 +34,14 @@ class Wireup:
         launch: Launch,
         layout: Layout,
         network: Network,
-        fail: Callable[[Cause], None],
-        has_news: Callable[[bool], None],
+        owner: Owner,
     ) -> None:
         self._services = services
         self._cluster = cluster
         self._launch = launch
         self._layout = layout
         self._network = network
-        self._fail = fail
-        self._has_news = has_news
+        self._owner = owner
         self._began = time.time()
         self._places: list[Place] = []
         self._port: int | None = None
@@ -61,7 +59,7 @@ class Wireup:
         if allocation not in services.hubs:
             host = self._host(allocation, partial(services.fail_job, allocation))
             services.hubs[allocation] = Hub(layout.job_nodes, layout.node, layout.routing, host)
-        bootstrap = Bootstrap(layout, services.hubs[allocation], self._host(self._launch["id"], self._fail))
+        bootstrap = Bootstrap(layout, services.hubs[allocation], self._host(self._launch["id"], self._owner.fail))
         if self._places:
             bootstrap.set_places(self._places)
         return bootstrap
@@ -72,7 +70,7 @@ class Wireup:
             self._services.transmit,
         )
         later = asyncio.get_running_loop().call_later
-        return Host(lambda event, nodes: transmit({**event, **stamp}, nodes), fail, self._has_news, later)
+        return Host(lambda event, nodes: transmit({**event, **stamp}, nodes), fail, self._owner.has_news, later)
 
     def _own_place(self) -> Place:
         if self._layout.position == 0:
@@ -95,7 +93,7 @@ class Wireup:
         """Returns once every node of the step has come this far, so also once all have emptied its output files."""
         services, bootstrap = self._services, self.bootstrap
         self._scratch = services.scratch.make(self._launch["id"])
-        self._pmix = PmixStep(bootstrap, self._fail)
+        self._pmix = PmixStep(bootstrap, self._owner)
         self._pmix_variables = await self._pmix.open(
             services.pmix, services.children, self._scratch, spec.get("env", {})
         )

@@ -59,6 +59,8 @@ class Chunk(Reply):
     data: bytes
     """Frames, as `controlplane_schemas.frames` defines them. The first and last may be partial."""
     next: Natural
+    end: NotRequired[Natural]
+    """While tasks are writing: where the spool ends at present."""
     skipped: bool
     """Output before this chunk went to an attached client and was not kept. `data` starts on a frame."""
 
