@@ -4,11 +4,11 @@ import os
 from typing import Any, NamedTuple
 
 from controlplane.errors import UsageError
-from controlplane.units import parse_time
+from controlplane.units import parse_routing, parse_time
 
 MACHINE_FILE = "/etc/controlplane/settings.toml"
 DEFAULT_PATIENCE_SECONDS = 30.0
-_KEYS = ("broker", "patience")
+_KEYS = ("broker", "patience", "routing")
 _LARGEST_FILE = 65536
 
 
@@ -16,6 +16,7 @@ class Settings(NamedTuple):
     broker: str | None
     """None for the embedded cluster."""
     patience: float
+    routing: str | None
 
     def __repr__(self) -> str:
         return "Settings(...)"  # The broker's URL holds a password.
@@ -42,7 +43,8 @@ def load(broker: str | None = None) -> Settings:
     values = {**read_file(MACHINE_FILE), **read_file(user_file())}
     values.update((key, value) for key in _KEYS if (value := os.environ.get(f"CPLANE_{key.upper()}", "").strip()))
     patience = parse_time(values["patience"]) if "patience" in values else DEFAULT_PATIENCE_SECONDS
-    return Settings((broker or values.get("broker", "")).strip() or None, patience or float("inf"))
+    routing = parse_routing(values["routing"]) if "routing" in values else None
+    return Settings((broker or values.get("broker", "")).strip() or None, patience or float("inf"), routing)
 
 
 def read_file(path: str) -> dict[str, str]:
@@ -71,12 +73,12 @@ def _checked(table: dict[str, Any]) -> dict[str, str]:
     for written, value in table.items():
         key = written.lower()
         if key not in _KEYS:
-            raise ValueError(f"there is no setting {written[:40]!r}; there are {' and '.join(_KEYS)}")
+            raise ValueError(f"there is no setting {written[:40]!r}; there are {', '.join(_KEYS)}")
         if key in values:
             raise ValueError(f"{key} is set twice")
         if not isinstance(value, str) or not value.strip():
             raise ValueError(f"{key} must be text in quotes, and not empty")
-        if key == "patience":
-            parse_time(value)
+        if key != "broker":
+            (parse_time if key == "patience" else parse_routing)(value)
         values[key] = value
     return values

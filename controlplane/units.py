@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 import signal
+from collections.abc import Callable
 
 from controlplane.errors import UsageError
 from controlplane_schemas import limits
@@ -38,6 +39,27 @@ def parse_time(text: str) -> float:
     if seconds > limits.MAX_SECONDS:
         raise UsageError(f"the time {text} is longer than the limit of {limits.MAX_SECONDS // 86400:,} days")
     return seconds
+
+
+def whole_number(highest: int, lowest: int = 1) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not (text.strip().isdecimal() and len(text) < 20 and lowest <= int(text) <= highest):
+            raise UsageError(f"{text[:40]!r} is not a whole number from {lowest} to {highest:,}")
+        return int(text)
+
+    return convert
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def convert(text: str) -> str:
+        if text.strip().lower() not in choices:
+            raise UsageError(f"{text[:40]!r} is not {' or '.join(choices)}")
+        return text.strip().lower()
+
+    return convert
+
+
+parse_routing = one_of("direct", "debruijn")
 
 
 def parse_job_id(job: int | str) -> tuple[int, int | None]:

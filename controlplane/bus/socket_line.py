@@ -1,11 +1,12 @@
 """The synchronous client's connection to a gateway, which validates for it."""
 
+import _socket  # The `socket` module adds nothing that this needs, and 2.5 ms to each command.
 import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 from controlplane.bus.line import LineDown, readable
-from controlplane_agents.runtime.files import connect_to
+from controlplane_agents.runtime.files import short_address
 from controlplane_schemas import wire
 from controlplane_schemas.limits import MIB
 from controlplane_schemas.wire import Event
@@ -17,9 +18,12 @@ class SocketLine:
     def __init__(self, path: str) -> None:
         self._path = path
         self._received = bytearray()
+        self._socket = _socket.socket(_socket.AF_UNIX)
         try:
-            self._socket = connect_to(path)
+            with short_address(path) as address:
+                self._socket.connect(address)
         except OSError as error:
+            self.close()
             raise self._down(error.strerror) from None
         self._socket.settimeout(_SEND_SECONDS)
 

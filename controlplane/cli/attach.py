@@ -5,7 +5,6 @@ import errno
 import os
 import signal
 import time
-from typing import Any
 
 from controlplane.cli.terminal import say
 from controlplane.cli.writer import Writer
@@ -17,13 +16,9 @@ from controlplane.client.session import Call, Session
 from controlplane.errors import Refused
 from controlplane_schemas.causes import CLUSTER_FAULT
 
-_QUIET_REASONS = ("running", "queued", "ending")
+_QUIET_REASONS = ("running", "fence", "queued", "ending")
 _LAST_OUTPUT_SECONDS = 2.0
 _LAST_ANSWER_SECONDS = 1.0
-
-
-def has_input() -> bool:
-    return not os.path.samestat(os.fstat(0), os.stat(os.devnull))
 
 
 def outcome(job: Job) -> int:
@@ -81,26 +76,23 @@ class Viewer:
 class Attachment:
     """`cplane run`. The job ends when this process is told to, or when its reader leaves."""
 
-    def __init__(self, session: Session, label: bool) -> None:
+    def __init__(self, session: Session, signals: list[int], label: bool) -> None:
+        """`signals` grows as they arrive."""
         self._session = session
         self._viewer = Viewer(session, label)
-        self._signals: list[int] = []
+        self._signals = signals
         self._signals_seen = 0
         self._cancel: Call | None = None
         self._leave_at = float("inf")
         signal.set_wakeup_fd(self._viewer.waker, warn_on_full_buffer=False)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, lambda received, _: self._signals.append(received))
-        signal.signal(signal.SIGTTIN, signal.SIG_IGN)
 
-    def run(self, submission: dict[str, Any]) -> int:
-        job_id = self._submit(submission)
+    def run(self, submission: Call) -> int:
+        job_id = self._accepted(submission)
         if job_id is None:
             return 128 + self._signals[0]
         viewer = self._viewer
         follower = Follower(self._session, job_id, None, follow=True, attached=True)
-        sender = InputSender(self._session, follower) if submission["spec"]["stdin"] else None
+        sender = InputSender(self._session, follower) if submission.request["spec"]["stdin"] else None
         while not viewer.finished(follower):
             if not self._react(job_id, follower.job):
                 return 128 + self._signals[0]
@@ -113,11 +105,8 @@ class Attachment:
                 sender.advance()
         return self._exit_code(follower)
 
-    def _submit(self, submission: dict[str, Any]) -> int | None:
-        self._session.connect()
-        if self._signals:
-            return None
-        call, give_up = self._session.start(submission), float("inf")
+    def _accepted(self, call: Call) -> int | None:
+        give_up = float("inf")
         while not call.done:
             self._viewer.wait()
             if self._signals and not (call.unanswered or call.done):

@@ -1,85 +1,129 @@
-"""The flags that describe a job, and where on a command line they end and the program begins."""
+"""The flags that describe a job, and where on a command line they end and the program begins.
 
-import argparse
+argparse only prints the help here. It would look for flags among the program's own arguments, and it takes a tenth of a
+short job's time to load.
+"""
+
 import re
-from typing import cast
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn, cast
 
-from controlplane.cli.parsing import Parser, checked, count
 from controlplane.client.spec import JobOptions
-from controlplane.units import parse_nodelist, parse_time
+from controlplane.errors import UsageError
+from controlplane.units import one_of, parse_nodelist, parse_routing, parse_time, whole_number
 from controlplane_schemas import limits
 
-_task_count = count(limits.MAX_TASKS)
+_task_count = whole_number(limits.MAX_TASKS)
 
 
-def _variable(text: str) -> tuple[str, str]:
+class Flag:
+    def __init__(self, spelling: str, help: str, convert: Callable[[str], Any] = str, key: str | None = None) -> None:
+        """`spelling` is as in the help: the names, then the value's placeholder if it takes one."""
+        self.names = [word for word in spelling.split() if word.startswith("-")]
+        self.placeholder = spelling.split()[-1] if spelling.split()[-1] not in self.names else None
+        self.help = help
+        self.convert = convert
+        self.key = key or self.names[-1].lstrip("-").replace("-", "_")
+
+
+def _variable(text: str) -> dict[str, str]:
     name, equals, value = text.partition("=")
     if not (name and equals):
-        raise argparse.ArgumentTypeError(f"{text[:40]!r} is not NAME=VALUE")
-    return name, value
+        raise UsageError(f"{text[:40]!r} is not NAME=VALUE")
+    return {name: value}
 
 
-def job_parser(command: str, description: str) -> Parser:
-    parser = Parser(command, description, f"cplane {command} [options] [--] PROGRAM [ARG ...] [: -n K PROGRAM ...]")
-    add = parser.add_argument
-    add("-n", "--ntasks", type=_task_count, metavar="N", help="how many tasks (default: one on each node)")
-    add("-N", "--nodes", type=count(limits.MAX_NODES), metavar="N", help="spread them over exactly this many nodes")
-    add("--ntasks-per-node", type=_task_count, metavar="N", help="at most this many on each node")
-    add("-c", "--cpus-per-task", type=count(limits.MAX_CPUS), metavar="N", help="CPUs for each task (default: 1)")
-    add("-t", "--time", type=checked(parse_time), help="time limit: 90s, 5m, 2h, MINUTES, HH:MM:SS or DAYS-HH")
-    add("-J", "--job-name", dest="name", help="default: the program's name")
-    add("-w", "--nodelist", type=checked(parse_nodelist), metavar="LIST", help="run on these nodes: a,b or n[1-4]")
-    add("--exclusive", action="store_true", help="share no node with another job")
-    add("-O", "--overcommit", action="store_true", help="run even with more tasks than the cluster has CPUs")
-    add("-m", "--distribution", choices=("block", "cyclic"), help="how ranks are dealt to nodes (default: block)")
-    add("--routing", choices=("direct", "debruijn"), help="how its nodes reach each other (default: by their number)")
-    add("-D", "--chdir", metavar="DIR", help="working folder (default: this one)")
-    add("--env", type=_variable, action="append", metavar="K=V", help="add to the environment; may be repeated")
-    add("-o", "--output", metavar="FILE", help="write output to FILE; expands %%j %%A %%a %%t %%x %%N")
-    add("-e", "--error", metavar="FILE", help="the same for stderr (default: with -o)")
-    add("-a", "--array", metavar="LIST", help="one independent element for each index: 1-1000, 1-9:2, 1-1000%%50")
-    add("--keep-going", action="store_true", help="a rank that fails does not end the others")
-    return parser
+LABEL = Flag("-l --label", "begin each line with its rank, and in an array its index")
+JOB_FLAGS = (
+    Flag("-n --ntasks N", "how many tasks (default: one on each node)", _task_count),
+    Flag("-N --nodes N", "spread them over exactly this many nodes", whole_number(limits.MAX_NODES)),
+    Flag("--ntasks-per-node N", "at most this many on each node", _task_count),
+    Flag("-c --cpus-per-task N", "CPUs for each task (default: 1)", whole_number(limits.MAX_CPUS)),
+    Flag("-t --time TIME", "time limit: 90s, 5m, 2h, MINUTES, HH:MM:SS or DAYS-HH", parse_time),
+    Flag("-J --job-name NAME", "default: the program's name", key="name"),
+    Flag("-w --nodelist LIST", "run on these nodes: a,b or n[1-4]", parse_nodelist),
+    Flag("--exclusive", "share no node with another job"),
+    Flag("-O --overcommit", "run even with more tasks than the cluster has CPUs"),
+    Flag("-m --distribution HOW", "deal ranks to nodes by block (the default) or cyclic", one_of("block", "cyclic")),
+    Flag("--routing HOW", "between its nodes: direct or debruijn (default: by size)", parse_routing),
+    Flag("-D --chdir DIR", "working folder (default: this one)"),
+    Flag("--env K=V", "add to the environment; may be repeated", _variable),
+    Flag("-o --output FILE", "write output to FILE; expands %j %A %a %t %x %N"),
+    Flag("-e --error FILE", "the same for stderr (default: with -o)"),
+    Flag("-a --array LIST", "one independent element for each index: 1-1000, 1-9:2, 1-1000%50"),
+    Flag("--keep-going", "a rank that fails does not end the others"),
+)
 
 
-def _flags_end(parser: Parser, words: list[str]) -> int:
-    """argparse would look for flags among the program's own arguments too."""
-    at = 0
-    while at < len(words) and words[at].startswith("-") and words[at] not in ("-", "--"):
-        word = words[at]
-        if word.startswith("--"):
-            at += 1 + parser.takes_value(word)
-        else:
-            first_with_value = next((i for i in range(1, len(word)) if parser.takes_value(f"-{word[i]}")), None)
-            at += 1 + (first_with_value == len(word) - 1)
-    return at
+class JobParser:
+    def __init__(self, command: str, description: str, own_flags: Iterable[Flag] = ()) -> None:
+        self._command = command
+        self._description = description
+        self._flags = (*JOB_FLAGS, *own_flags)
+        self._by_name = {name: flag for flag in (*self._flags, Flag("--broker URL", "")) for name in flag.names}
 
+    def parse(self, words: Sequence[str]) -> tuple[dict[str, Any], list[str], JobOptions]:
+        """All flags by key, the first program, and the job's options."""
+        given: dict[str, Any] = {}
+        rest = list(reversed(words))
+        while rest and rest[-1].startswith("-") and rest[-1] not in ("-", "--"):
+            self._take_flag(rest, given)
+        command, others = self._split_programs(rest[::-1])
+        options = {key: value for key, value in given.items() if key in JobOptions.__optional_keys__}
+        return given, command, cast(JobOptions, {**options, "also": others})
 
-def _split_programs(parser: Parser, words: list[str]) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """`:` separates programs only where -n follows it, and never after `--`."""
-    programs: list[tuple[int, list[str]]] = [(0, [])]
-    literal, at = False, 0
-    while at < len(words):
-        word, following = words[at], words[at + 1] if at + 1 < len(words) else ""
-        at += 1
-        if word == ":" and not literal and (flag := re.fullmatch(r"-n([0-9]+)?|--ntasks(?:=(.*))?", following)):
-            joined = flag[1] or flag[2]
-            try:
-                programs.append((_task_count(joined or "".join(words[at + 1 : at + 2])), []))
-            except argparse.ArgumentTypeError as error:
-                parser.error(f"after `: -n`, {error}")
-            at += 1 if joined else 2
-        elif word != "--" or literal or programs[-1][1]:
-            programs[-1][1].append(word)
-        literal = literal or word == "--"
-    if not all(argv for _, argv in programs):
-        parser.error("name a program to run")
-    return programs[0][1], programs[1:]
+    def _take_flag(self, rest: list[str], given: dict[str, Any]) -> None:
+        word = rest.pop()
+        name, has_value, value = word.partition("=") if word.startswith("--") else (word[:2], word[2:], word[2:])
+        if name in ("-h", "--help"):
+            self._print_help()
+        flag = self._by_name.get(name) or self._fail(f"there is no flag {name[:40]}")
+        if flag.placeholder is None:
+            given[flag.key] = True
+            if has_value and name.startswith("--"):
+                self._fail(f"{name} takes no value")
+            if has_value:
+                rest.append(f"-{value}")
+            return
+        if not has_value and (not rest or rest[-1] in self._by_name):
+            self._fail(f"{name} needs a value")
+        converted = self._converted(name, flag.convert, value if has_value else rest.pop())
+        given[flag.key] = {**given.get(flag.key, {}), **converted} if isinstance(converted, dict) else converted
 
+    def _converted(self, name: str, convert: Callable[[str], Any], text: str) -> Any:
+        try:
+            return convert(text)
+        except UsageError as error:
+            self._fail(f"{name}: {error}")
 
-def parse_job(parser: Parser, words: list[str]) -> tuple[argparse.Namespace, list[str], JobOptions]:
-    end = _flags_end(parser, words)
-    flags = parser.parse_args(words[:end])
-    command, others = _split_programs(parser, words[end:])
-    given = {name: value for name, value in vars(flags).items() if name in JobOptions.__optional_keys__}
-    return flags, command, cast(JobOptions, {**given, "env": dict(flags.env or ()), "also": others})
+    def _split_programs(self, words: list[str]) -> tuple[list[str], list[tuple[int, list[str]]]]:
+        """`:` separates programs only where -n follows it, and never after `--`."""
+        programs: list[tuple[int, list[str]]] = [(0, [])]
+        literal, at = False, 0
+        while at < len(words):
+            word, following = words[at], words[at + 1] if at + 1 < len(words) else ""
+            at += 1
+            if word == ":" and not literal and (flag := re.fullmatch(r"-n([0-9]+)?|--ntasks(?:=(.*))?", following)):
+                joined = flag[1] or flag[2]
+                programs.append((self._converted(": -n", _task_count, joined or "".join(words[at + 1 : at + 2])), []))
+                at += 1 if joined else 2
+            elif word != "--" or literal or programs[-1][1]:
+                programs[-1][1].append(word)
+            literal = literal or word == "--"
+        if not all(argv for _, argv in programs):
+            self._fail("name a program to run")
+        return programs[0][1], programs[1:]
+
+    def _fail(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see `cplane {self._command} --help`")
+
+    def _print_help(self) -> NoReturn:
+        from controlplane.cli.parsing import Parser
+
+        usage = f"cplane {self._command} [options] [--] PROGRAM [ARG ...] [: -n K PROGRAM ...]"
+        parser = Parser(self._command, self._description, usage)
+        for flag in self._flags:
+            kind: dict[str, Any] = {"metavar": flag.placeholder} if flag.placeholder else {"action": "store_true"}
+            parser.add_argument(*flag.names, help=flag.help.replace("%", "%%"), **kind)
+        parser.print_help()
+        parser.exit()

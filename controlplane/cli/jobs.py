@@ -11,6 +11,7 @@ from controlplane.cli.parsing import Parser, checked, client_for
 from controlplane.cli.terminal import clock, duration, print_json, print_json_list, print_table, say, tally
 from controlplane.client.client import target
 from controlplane.client.results import Job, JobDetail
+from controlplane.client.waiting import wait_for
 from controlplane.errors import Refused
 from controlplane.units import parse_signal
 
@@ -34,7 +35,7 @@ def wait(words: list[str]) -> int:
     with client_for(flags) as client:
         ended = client.wait_many(flags.jobs)
         while flags.all and (live := client.jobs(own=True)):
-            ended += client.wait_many((job.id for job in live), known=True)
+            ended += wait_for(client.session, [target(job.id) for job in live], known=True)
     if flags.json:
         print_json_list(map(job_json, ended))
     failed = [job for job in ended if job.state != "completed"]

@@ -1,51 +1,57 @@
-"""`run`, `submit` and `logs`."""
+"""`run` and `submit`. What follows a job is imported only once the job is on its way."""
 
-from controlplane.cli.attach import Attachment, Viewer, has_input, outcome
-from controlplane.cli.job_flags import job_parser, parse_job
-from controlplane.cli.parsing import Parser, checked, client_for
+import contextlib
+import os
+import signal
+
+from controlplane import settings
+from controlplane.cli.job_flags import LABEL, Flag, JobParser
 from controlplane.cli.terminal import say
-from controlplane.client.follower import Follower
-from controlplane.units import parse_job_id
+from controlplane.client.connecting import new_session
+from controlplane.client.spec import Origin, submission
 
-_LABEL_HELP = "begin each line with its rank, and in an array its index"
+
+def _has_input() -> bool:
+    return not os.path.samestat(os.fstat(0), os.stat(os.devnull))
+
+
+def _collect_signals() -> list[int]:
+    received: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, lambda number, _: received.append(number))
+    signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+    return received
 
 
 def run(words: list[str]) -> int:
-    parser = job_parser("run", "Run a job. Its output streams back, and its exit code becomes this command's.")
-    parser.add_argument("-l", "--label", action="store_true", help=_LABEL_HELP)
-    flags, command, options = parse_job(parser, words)
-    with client_for(flags) as client:
-        submission = client.submission(command, options, attached=True, stdin=has_input() and flags.array is None)
-        return Attachment(client.session, flags.label).run(submission)
+    description = "Run a job. Its output streams back, and its exit code becomes this command's."
+    flags, command, options = JobParser("run", description, [LABEL]).parse(words)
+    chosen = settings.load(flags.get("broker"))
+    request = submission(command, options, Origin(chosen), attached=True, stdin=_has_input() and "array" not in flags)
+    with contextlib.closing(new_session(chosen, say)) as session:
+        signals = _collect_signals()
+        session.connect()
+        if signals:
+            return 128 + signals[0]
+        call = session.start(request)
+        session.pump(0)
+        from controlplane.cli.attach import Attachment
+
+        return Attachment(session, signals, "label" in flags).run(call)
 
 
 def submit(words: list[str]) -> int:
-    parser = job_parser("submit", "Queue a job, and print its id once it is durable.")
-    parser.add_argument("-W", "--wait", action="store_true", help="then wait, and exit with the job's code")
-    flags, command, options = parse_job(parser, words)
-    with client_for(flags) as client:
-        job = client.submit(command, **options)
+    waiting = Flag("-W --wait", "then wait, and exit with the job's code")
+    parser = JobParser("submit", "Queue a job, and print its id once it is durable.", [waiting])
+    flags, command, options = parser.parse(words)
+    chosen = settings.load(flags.get("broker"))
+    with contextlib.closing(new_session(chosen, say)) as session:
+        job = session.call(submission(command, options, Origin(chosen)))["job"]
         print(job, flush=True)
-        return outcome(client.wait_many([job], known=True)[0]) if flags.wait else 0
+        if "wait" not in flags:
+            return 0
+        from controlplane.cli.attach import outcome
+        from controlplane.client.waiting import wait_for
 
-
-def logs(words: list[str]) -> int:
-    parser = Parser("logs", "Print a job's stdout on stdout, and its stderr on stderr.")
-    parser.add_argument("job", type=checked(parse_job_id), metavar="ID")
-    parser.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
-    parser.add_argument("-l", "--label", action="store_true", help=_LABEL_HELP)
-    flags = parser.parse_args(words)
-    with client_for(flags) as client:
-        viewer = Viewer(client.session, flags.label)
-        job, index = flags.job
-        follower = Follower(client.session, job, index, flags.follow)
-        while not (viewer.finished(follower) or viewer.writer.error):
-            viewer.wait()
-            viewer.show(follower, explain_waits=True)
-    if viewer.writer.error:
-        raise viewer.writer.error
-    if follower.files:
-        say(f"this job writes to {' and '.join(follower.files)}")
-    for gap in follower.gaps:
-        say(str(gap))
-    return 1 if follower.gaps else 0
+        return outcome(wait_for(session, [{"job": job}], known=True)[0])

@@ -15,7 +15,7 @@ COMMANDS = {
     "run": ("launch", "run a job, and stream its output back"),
     "submit": ("launch", "queue a job, and print its id"),
     "wait": ("jobs", "wait for jobs to end"),
-    "logs": ("launch", "print a job's output"),
+    "logs": ("logs", "print a job's output"),
     "jobs": ("jobs", "list jobs"),
     "show": ("jobs", "explain one job"),
     "cancel": ("jobs", "end jobs"),
@@ -66,7 +66,10 @@ def _dispatch(arguments: list[str]) -> int:
     module = importlib.import_module(f"controlplane.cli.{COMMANDS[name][0]}")
     gc.freeze()
     gc.enable()
-    return int(getattr(module, name)(leading + rest))
+    try:
+        return int(getattr(module, name)(leading + rest))
+    except SystemExit as request:  # After --help.
+        return int(request.code or 0)
 
 
 def main() -> NoReturn:

@@ -7,6 +7,7 @@ from typing import NoReturn, TypeVar
 from controlplane.cli.terminal import say
 from controlplane.client.client import Client
 from controlplane.errors import UsageError
+from controlplane.units import whole_number
 
 _Value = TypeVar("_Value")
 
@@ -23,10 +24,6 @@ class Parser(argparse.ArgumentParser):
 
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print JSON")
-
-    def takes_value(self, option: str) -> bool:
-        action = self._option_string_actions.get(option)
-        return action is not None and action.nargs != 0
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see `{self.prog} --help`")
@@ -45,12 +42,7 @@ def checked(parse: Callable[[str], _Value]) -> Callable[[str], _Value]:
 
 
 def count(highest: int, lowest: int = 1) -> Callable[[str], int]:
-    def convert(text: str) -> int:
-        if not (text.isdecimal() and len(text) < 20 and lowest <= int(text) <= highest):
-            raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a whole number from {lowest} to {highest:,}")
-        return int(text)
-
-    return convert
+    return checked(whole_number(highest, lowest))
 
 
 def client_for(options: argparse.Namespace) -> Client:

@@ -11,16 +11,15 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, Unpack
 
 from controlplane import settings
-from controlplane.bus.line import Line
-from controlplane.bus.socket_line import SocketLine
-from controlplane.client import embedded
+from controlplane.client.connecting import new_session
 from controlplane.client.follower import Follower
 from controlplane.client.lines import Lines
 from controlplane.client.results import ClusterEvent, Completed, Job, JobDetail, Node, Output, Status, Task, build
 from controlplane.client.sender import InputSender
 from controlplane.client.session import FOREVER, Session
-from controlplane.client.spec import Command, JobOptions, Origin, build_spec
-from controlplane.errors import ControlPlaneError, UsageError
+from controlplane.client.spec import Command, JobOptions, Origin, submission
+from controlplane.client.waiting import wait_for
+from controlplane.errors import ControlPlaneError
 from controlplane.units import parse_job_id, parse_signal
 
 JobId = int | str
@@ -47,8 +46,8 @@ class Client:
         patience: float | None = None,
         notify: Callable[[str], None] = lambda _: None,
     ) -> None:
-        self._settings = settings.load(broker)
-        self._patience = self._settings.patience if patience is None else patience
+        loaded = settings.load(broker)
+        self._settings = loaded if patience is None else loaded._replace(patience=patience)
         self._notify = notify
         self._sessions: dict[tuple[int, threading.Thread], Session] = {}
 
@@ -75,35 +74,17 @@ class Client:
                     and (left := self._sessions.pop((process, thread), None))
                 ):
                     left.close()
-            self._sessions[key] = Session(self._open_line, self._patience, self._notify)
+            self._sessions[key] = new_session(self._settings, self._notify)
         return self._sessions[key]
-
-    def _open_line(self) -> Line:
-        broker = self._settings.broker
-        if broker is None and "CPLANE_TASK" in os.environ:
-            raise UsageError("inside a job, name the cluster with --broker: a job never starts an embedded cluster")
-        if broker is None:
-            return embedded.connect_or_start(self._notify)
-        if broker.startswith("unix:"):
-            return SocketLine(broker.removeprefix("unix:"))
-        from controlplane.bus.address import parse_address
-
-        address = parse_address(broker)
-        from controlplane.bus.kombu_line import KombuLine
-
-        return KombuLine(address)
-
-    def submission(self, command: Command, options: JobOptions, **extra: bool) -> dict[str, Any]:
-        return {"type": "job.submit", "spec": {**build_spec(command, options, Origin(self._settings.broker)), **extra}}
 
     def submit(self, command: Command, **options: Unpack[JobOptions]) -> int:
         """The job's id, once the job is durable."""
-        return int(self.session.call(self.submission(command, options))["job"])
+        return int(self.session.call(submission(command, options, Origin(self._settings)))["job"])
 
     def submit_many(self, commands: Iterable[Command], **options: Unpack[JobOptions]) -> list[int]:
         """One job for each command, many at a time. After an error, its `submitted` lists the ids that were given."""
-        origin = Origin(self._settings.broker)
-        requests = [{"type": "job.submit", "spec": build_spec(command, options, origin)} for command in commands]
+        origin = Origin(self._settings)
+        requests = [submission(command, options, origin) for command in commands]
         ids: list[int] = []
         errors: list[ControlPlaneError] = []
         for call in self.session.complete(request for request in requests if not errors):
@@ -119,7 +100,8 @@ class Client:
     def run(self, command: Command, *, input: bytes | None = None, **options: Unpack[JobOptions]) -> Completed:
         """Run a job to its end, and collect its output. A job that fails is a result, not an error."""
         session, unsent = self.session, memoryview(input or b"")
-        job_id = session.call(self.submission(command, options, attached=True, stdin=input is not None))["job"]
+        request = submission(command, options, Origin(self._settings), attached=True, stdin=input is not None)
+        job_id = session.call(request)["job"]
         follower = Follower(session, job_id, None, follow=True, attached=True)
         sender = InputSender(session, follower)
         collected: dict[str, list[bytes]] = {"stdout": [], "stderr": []}
@@ -150,18 +132,9 @@ class Client:
         """The job once it has ended. Raises TimeoutError after `timeout` seconds."""
         return self.wait_many([job], timeout)[0]
 
-    def wait_many(self, jobs: Iterable[JobId], timeout: float | None = None, *, known: bool = False) -> list[Job]:
-        """Once the jobs are `known` to exist, as they are after a first answer, no outage is too long."""
-        requests = [{"type": "job.wait", **target(job)} for job in jobs]
+    def wait_many(self, jobs: Iterable[JobId], timeout: float | None = None) -> list[Job]:
         until = FOREVER if timeout is None else time.monotonic() + timeout
-        ended: dict[int, Job] = {}
-        while waiting := [at for at in range(len(requests)) if at not in ended]:
-            replies = self.session.call_many((requests[at] for at in waiting), FOREVER if known else None, until)
-            for at, reply in zip(waiting, replies, strict=True):
-                if reply["job"]["ended"] is not None:
-                    ended[at] = build(Job, reply["job"])
-            known = True
-        return [ended[at] for at in range(len(requests))]
+        return wait_for(self.session, [*map(target, jobs)], False, until)
 
     def logs(self, job: JobId, follow: bool = False) -> Iterator[Output]:
         """What the job has written so far, or with `follow` all of it until the job ends."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from controlplane.errors import UsageError
+from controlplane.settings import Settings
 from controlplane.units import parse_nodelist, parse_time
 from controlplane_schemas import limits
 from controlplane_schemas.wire import to_json
@@ -43,8 +44,9 @@ class JobOptions(TypedDict, total=False):
 class Origin:
     """What jobs take from the process that submits them, as it is at one moment."""
 
-    def __init__(self, broker: str | None) -> None:
-        # Under any name, a variable that holds the broker's credential stays here.
+    def __init__(self, settings: Settings) -> None:
+        self.routing, broker = settings.routing, settings.broker
+        # Under any name, a variable that holds the broker's URL stays here.
         secret = broker.partition("://")[2].rpartition("@")[0] + "@" if broker and "@" in broker else "\0"
         self.environment = {
             name: value
@@ -87,7 +89,7 @@ def _array(array: str | range | None) -> str | None:
     return f"{min(array[0], array[-1])}-{max(array[0], array[-1])}:{abs(array.step)}"
 
 
-def build_spec(command: Command, options: JobOptions, origin: Origin) -> dict[str, Any]:
+def submission(command: Command, options: JobOptions, origin: Origin, **extra: bool) -> dict[str, Any]:
     if unknown := options.keys() - JobOptions.__optional_keys__:
         raise TypeError(f"unexpected job option {min(unknown)!r}")
     listed, ntasks, nodes = options.get("nodelist"), options.get("ntasks"), options.get("nodes")
@@ -108,7 +110,7 @@ def build_spec(command: Command, options: JobOptions, origin: Origin) -> dict[st
         "exclusive": options.get("exclusive") or None,
         "overcommit": options.get("overcommit") or None,
         "distribution": options.get("distribution"),
-        "routing": options.get("routing"),
+        "routing": options.get("routing") or origin.routing,
         "time_limit": (parse_time(time) if isinstance(time, str) else time) or None,
         "array": _array(options.get("array")),
         "output": None if output is None else os.fspath(output),
@@ -131,4 +133,4 @@ def build_spec(command: Command, options: JobOptions, origin: Origin) -> dict[st
         what = f"the arguments and environment take {size:,} bytes, and the limit is {limits.MAX_COMMAND_BYTES:,}"
         raise UsageError(f"{what}; pass large input in a file")
     spec["env"] = {**origin.environment, **added} if added else origin.environment
-    return spec
+    return {"type": "job.submit", "spec": {**spec, **extra}}

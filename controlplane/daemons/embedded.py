@@ -21,7 +21,8 @@ from controlplane_agents.agent.network import LOCAL_ONLY
 from controlplane_agents.agent.run_as import RunAs
 from controlplane_agents.agent.service import Agent
 from controlplane_agents.runtime.connection import first_of
-from controlplane_agents.runtime.files import listen_at, load_json
+from controlplane_agents.runtime.files import load_json
+from controlplane_agents.runtime.sockets import listen_at
 from controlplane_schemas import causes
 from controlplane_schemas.timing import GRACE_SECONDS
 from controlplane_schemas.wire import error_reply

@@ -14,7 +14,8 @@ from controlplane.manager.service import Manager
 from controlplane.manager.state import Policy
 from controlplane.store.sqlite import Store
 from controlplane_agents.runtime.connection import Fatal, first_of
-from controlplane_agents.runtime.files import listen_at, try_lock
+from controlplane_agents.runtime.files import try_lock
+from controlplane_agents.runtime.sockets import listen_at
 from controlplane_schemas.bus import Connect
 
 _LOCK_POLL_SECONDS = 0.2

@@ -12,8 +12,8 @@ import structlog
 
 from controlplane.bus.bounce import bounces, by_key
 from controlplane_agents.runtime.connection import first_of, stay_connected, until_lost
-from controlplane_agents.runtime.files import peer_uid
 from controlplane_agents.runtime.link import Link
+from controlplane_agents.runtime.sockets import peer_uid
 from controlplane_schemas import limits, routes, wire
 from controlplane_schemas.bus import Bus, Connect, Message
 from controlplane_schemas.validation import request_id, validated

@@ -1,7 +1,7 @@
 """A fence between many agents on a real broker, direct and by the overlay.
 
-Each agent is light: a connection, a Port that validates, and the real bootstrap, with no keeper or ranks. They share one
-process, so the time of a fence is the sum of everyone's work. The busiest agent's own share is what a cluster would see.
+Each agent is light: a connection, a Port that validates, and the real bootstrap, with no keeper or ranks. They share
+one process, so a fence takes the sum of everyone's work. On a cluster, the busiest agent's share would set the pace.
 """
 
 import asyncio
@@ -76,7 +76,8 @@ async def measure(url):
         for routing, samples in zip(launches, zip(*rounds, strict=True), strict=True):
             taken, messages, busy = map(statistics.median, zip(*samples, strict=True))
             print(
-                f"{size:4} agents, {routing:<9} {1000 * taken:6.1f} ms; busiest: {messages:3} messages, {1000 * busy:.1f} ms"
+                f"{size:4} agents, {routing:<9} {1000 * taken:6.1f} ms;",
+                f"busiest: {messages:3} messages, {1000 * busy:.1f} ms",
             )
     for agent in agents:
         await agent.bus.close()

@@ -42,9 +42,7 @@ def failure_times(cluster):
             done = cluster.client.run([sys.executable, "-c", script], ntasks=4, nodes=2)
             assert done.job.message.startswith("rank 3 on")
             times.append(1000 * (time.time() - float(done.stdout)))
-        print(
-            f"a rank {name} before a fence, to the job's end: {statistics.median(times):.0f} ms, at most {max(times):.0f}"
-        )
+        print(f"a rank {name} before a fence, to the end: {statistics.median(times):.0f} ms, at most {max(times):.0f}")
 
 
 if __name__ == "__main__":

@@ -39,8 +39,18 @@ def test_a_command_through_a_socket_imports_no_heavy_library(fresh):
     fresh.ok("local", "start")
     words = [sys.executable, "-X", "importtime", "-m", "controlplane", "run", "true"]
     imports = subprocess.run(words, env=fresh.env, capture_output=True, text=True, check=True).stderr.split()
-    assert "argparse" in imports
-    assert not {"asyncio", "kombu", "marshmallow", "pika", "psutil", "structlog", "subprocess"} & set(imports)
+    assert "json" in imports
+    assert not {
+        "argparse",
+        "socket",
+        "asyncio",
+        "kombu",
+        "marshmallow",
+        "pika",
+        "psutil",
+        "structlog",
+        "subprocess",
+    } & set(imports)
 
 
 def test_output_that_cannot_be_written_is_an_error_and_stays_readable(fresh):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from controlplane_agents.runtime.files import connect_to
+from controlplane_agents.runtime.sockets import connect_to
 from controlplane_schemas import wire
 from support.broker import wait_until
 from support.messages import BAD_MESSAGES

@@ -2,14 +2,15 @@ import shlex
 
 import pytest
 
-from controlplane.cli.job_flags import job_parser, parse_job
-from controlplane.client.spec import Origin, build_spec
+from controlplane.cli.job_flags import JobParser
+from controlplane.client.spec import Origin, submission
 from controlplane.errors import UsageError
+from controlplane.settings import Settings
 
 
 def spec_of(line):
-    _, command, options = parse_job(job_parser("run", ""), shlex.split(line))
-    return build_spec(command, options, Origin(None))
+    _, command, options = JobParser("run", "").parse(shlex.split(line))
+    return submission(command, options, Origin(Settings(None, 30, None)))["spec"]
 
 
 @pytest.mark.parametrize(
@@ -46,6 +47,9 @@ def test_listed_nodes_all_get_a_task_if_there_are_enough():
         ("-n 0 a", "from 1 to 1,000,000"),
         ("-t soon a", "not a time"),
         ("--env A a", "not NAME=VALUE"),
+        ("-J -n 2 a", "-J needs a value"),
+        ("--exclusive=user a", "takes no value"),
+        ("-m round a", "not block or cyclic"),
         ("--frobnicate a", "--frobnicate"),
     ],
 )

@@ -14,11 +14,11 @@ def user_file(tmp_path, monkeypatch):
 
 
 def test_the_flag_beats_the_environment_which_beats_the_user_who_beats_the_machine(user_file, monkeypatch):
-    assert settings.load() == (None, 30)
-    user_file.with_name("machine.toml").write_text('broker = "unix:machine"\npatience = "1m"')
-    assert settings.load() == ("unix:machine", 60)
+    assert settings.load() == (None, 30, None)
+    user_file.with_name("machine.toml").write_text('broker = "unix:machine"\npatience = "1m"\nrouting = "Direct"')
+    assert settings.load() == ("unix:machine", 60, "direct")
     user_file.write_text('broker = "unix:user"')
-    assert settings.load() == ("unix:user", 60)
+    assert settings.load() == ("unix:user", 60, "direct")
     monkeypatch.setenv("CPLANE_BROKER", "unix:environment")
     assert settings.load().broker == "unix:environment"
     assert settings.load("unix:flag").broker == "unix:flag"

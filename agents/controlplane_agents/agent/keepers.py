@@ -19,8 +19,8 @@ import structlog
 from controlplane_agents.agent.core import AgentCore
 from controlplane_agents.agent.run_as import Unserved
 from controlplane_agents.keeper.estate import is_unsettled
-from controlplane_agents.runtime.files import connect_to, listen_at
 from controlplane_agents.runtime.link import Link
+from controlplane_agents.runtime.sockets import connect_to, listen_at
 from controlplane_schemas import routes, wire
 from controlplane_schemas.names import escape
 from controlplane_schemas.validation import validated

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-OVERLAY_FROM = 128
+OVERLAY_FROM = 64
 """The number of nodes from which fences merge on their way to the root. See docs/performance.md."""
 
 

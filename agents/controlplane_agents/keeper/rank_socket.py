@@ -8,8 +8,8 @@ from typing import Any
 from controlplane_agents.bootstrap.mail import MAX_UNREAD_BYTES
 from controlplane_agents.bootstrap.native import NativeSession
 from controlplane_agents.bootstrap.step import Bootstrap
-from controlplane_agents.runtime.files import peer_uid, rank_address
 from controlplane_agents.runtime.link import Link
+from controlplane_agents.runtime.sockets import peer_uid, rank_address
 from controlplane_schemas import wire
 
 Finder = Callable[[int], Bootstrap | None]

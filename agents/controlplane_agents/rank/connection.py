@@ -11,7 +11,7 @@ from typing import Any
 
 from controlplane_agents.rank.errors import BootstrapError
 from controlplane_agents.runtime.channel import Channel
-from controlplane_agents.runtime.files import rank_address
+from controlplane_agents.runtime.sockets import rank_address
 from controlplane_schemas.causes import CLUSTER_FAULT
 
 

@@ -1,0 +1,45 @@
+"""Unix sockets."""
+
+import contextlib
+import os
+import socket
+import struct
+
+from controlplane_agents.runtime.files import short_address
+
+_PEER = struct.Struct("iII")  # pid, uid, gid
+
+
+def listen_at(path: str, mode: int) -> socket.socket:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        with short_address(path) as address:
+            listener.bind(address)
+        os.chmod(path, mode)
+        listener.listen(1024)
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+def connect_to(path: str) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        with short_address(path) as address:
+            connection.connect(address)
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def peer_uid(connection: socket.socket) -> int:
+    return int(_PEER.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))[1])
+
+
+def rank_address(token: str) -> str:
+    """A keeper's socket for its ranks. It is abstract, because they may be unable to enter the agent's folder."""
+    return f"\0cplane-{token}"
