@@ -1,4 +1,4 @@
-"""The gateway. It names each caller by the socket's peer credentials, and validates in both directions."""
+"""The gateway. It names each caller by the socket's peer credentials, and validates replies for it."""
 
 import asyncio
 import itertools
@@ -28,6 +28,12 @@ def user_name(uid: int) -> str:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
         return str(uid)
+
+
+def _can_be_routed(event: Event, exchange: str) -> bool:
+    """A request for the manager needs no more than that: the manager validates it."""
+    route = routes.ROUTES.get(kind) if isinstance(kind := event.get("type"), str) else None
+    return exchange == routes.COMMANDS and route == routes.ROUTES["job.submit"] and request_id(event) is not None
 
 
 class _Caller(Link):
@@ -114,9 +120,12 @@ class Gateway:
             self._deliver(caller, [wire.error_reply(request["id"], "unavailable", why) for request in requests])
             return
         header = {"as": caller.user} if self._names_callers else {}
-        for key, group in by_key(requests).items():
-            for message in wire.encode(group, **header):
-                bus.publish(routes.COMMANDS, [key], message, f"{self._token}.{caller.number}")
+        try:
+            for key, group in by_key(requests).items():
+                for message in wire.encode(group, **header):
+                    bus.publish(routes.COMMANDS, [key], message, f"{self._token}.{caller.number}")
+        except (ValueError, RecursionError) as error:
+            self._refuse(caller, None, InvalidEvent("malformed", f"the message is not valid JSON: {error}"))
 
     def _valid(self, caller: _Caller, body: bytes, exchange: str) -> list[Event]:
         valid: list[Event] = []
@@ -127,7 +136,7 @@ class Gateway:
             return []
         for event in events:
             try:
-                valid.append(validated(event, exchange))
+                valid.append(event if _can_be_routed(event, exchange) else validated(event, exchange))
             except InvalidEvent as fault:
                 self._refuse(caller, request_id({"id": event.get("id", event.get("to"))}), fault)
         return valid

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -208,6 +209,13 @@ def test_a_wrong_call_raises_and_the_job_goes_on(cluster):
         print(json.dumps({words: error for words, error in errors.items() if words not in error}))
     """
     assert results(cluster, script) == [{}]
+
+
+def test_the_example_runs(cluster):
+    lines = cluster.ok("run", "-N", 2, sys.executable, Path(__file__).parents[2] / "examples" / "ranks.py").splitlines()
+    assert [line[:-1] for line in sorted(lines)] == [
+        f"rank {rank} of 2: sum 1; rank {1 - rank} sends greetings from node" for rank in (0, 1)
+    ]
 
 
 def test_outside_a_job_it_is_rank_0_of_1():

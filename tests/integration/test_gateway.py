@@ -15,7 +15,7 @@ def test_bad_events_at_a_gateway_are_answered(cluster, code):
     if cluster.broker and "gateway" not in cluster.daemons:
         cluster.start("gateway", "serve", "gateway")
     path = cluster.home / ("" if cluster.broker else "embedded") / "gateway.sock"
-    wait_until(path.exists, "the gateway's socket")
+    wait_until(lambda: not cluster.cplane("status", "--broker", f"unix:{path}").returncode, "the gateway to connect")
     body = BAD_MESSAGES[code]
     with connect_to(str(path)) as connection, connection.makefile("rb") as replies:
         connection.sendall(wire.FRAME_LENGTH.pack(len(body)) + body[:1000])  # A long one is refused by its length.

@@ -68,9 +68,10 @@ def network_defaults(network: Network, places: list[Place], is_whole_job: bool) 
         defaults.update(dict.fromkeys(_INTERFACE_VARIABLES if network["chosen"] else (), interface))
     if network["ports"]:
         first, last = network["ports"]
-        defaults["OMPI_MCA_btl_tcp_port_min_v4"] = defaults["FI_TCP_PORT_LOW_RANGE"] = str(first)
-        defaults["OMPI_MCA_btl_tcp_port_range_v4"] = str(last - first + 1)
-        defaults["FI_TCP_PORT_HIGH_RANGE"] = str(last)
+        for family in ("v4", "v6"):
+            defaults[f"OMPI_MCA_btl_tcp_port_min_{family}"] = str(first)
+            defaults[f"OMPI_MCA_btl_tcp_port_range_{family}"] = str(last - first + 1)
+        defaults["FI_TCP_PORT_LOW_RANGE"], defaults["FI_TCP_PORT_HIGH_RANGE"] = str(first), str(last)
         defaults["UCX_TCP_PORT_RANGE"] = f"{first}-{last}"
         defaults["MPIR_CVAR_CH3_PORT_RANGE"] = f"{first}:{last}"
     return defaults
