@@ -80,7 +80,7 @@ def from_config(text: str, where: str, name: str | None = None) -> list[Channel]
         raise UsageError(f"{where}: the channel {text!r:.60} needs a name=NAME")
     if name not in (None, own):
         raise UsageError(f"{where}: channel {name} calls itself {own!r:.64}; leave name= out")
-    if len(addresses) > 1 and (count := fields.pop("numSockets", fields.pop("count", None))):
-        if whole(count, f"{where}: numSockets") != len(addresses):
-            raise UsageError(f"{where}: channel {own[:64]} has {len(addresses)} addresses for {count} sub-channels")
+    count = fields.pop("numSockets", fields.pop("count", None)) if len(addresses) > 1 else None
+    if count is not None and whole(count, f"{where}: numSockets") != len(addresses):
+        raise UsageError(f"{where}: channel {own[:64]} has {len(addresses)} addresses for {count} sub-channels")
     return [from_fields(own, {**fields, "address": address}, where) for address in addresses or [""]]

@@ -35,10 +35,12 @@ class Commands:
             self._note(where, f"{match[0]} in the command has no value; pass --var {match[1]}=VALUE")
         return argv
 
-    def adopt(self, program: Program, where: str, file: str | None = None, key: str | None = None) -> None:
-        """Adds the channels of `file`, and those of a FairMQ command line, which loses the options that gave them."""
+    def adopt(
+        self, program: Program, where: str, from_options: bool, file: str | None = None, key: str | None = None
+    ) -> None:
+        """Adds the channels of `file`, and if asked those of FairMQ's options, which then leave the command."""
         taken: dict[str, list[str]] = {}
-        if program["kind"] == "fairmq":
+        if from_options:
             program["argv"], taken = _take_options(program["argv"], where)
         file = file or taken.get("--mq-config", [None])[-1]
         groups = [from_config(word, where) for word in taken.get("--channel-config", [])] if not file else []
@@ -65,7 +67,9 @@ class Commands:
             self._configurations[file] = fairmq_json.entries(source)
         entries = self._configurations[file]
         if key not in entries:
-            raise UsageError(f"{where}: {file} has no device with the id or key {key!r:.60}; {suggestion(key, entries)}")
+            raise UsageError(
+                f"{where}: {file} has no device with the id or key {key!r:.60}; {suggestion(key, entries)}"
+            )
         return [channel.copy() for channel in entries[key].channels]
 
     def _note(self, where: str, text: str) -> None:

@@ -37,8 +37,13 @@ class _Edge(NamedTuple):
 def draw(members: Sequence[Member], form: Literal["text", "dot"]) -> str:
     """With no newline at the end."""
     declarations = _declarations(members)
-    titles = {name: name if count == 1 else f"{name} x{count}" for name, count in Counter(declarations.values()).items()}
-    edges = list(dict.fromkeys(_edges(members, declarations)))
+    titles = {
+        name: name if count == 1 else f"{name} x{count}" for name, count in Counter(declarations.values()).items()
+    }
+    order = {name: number for number, name in enumerate(titles)}
+    edges = sorted(
+        dict.fromkeys(_edges(members, declarations)), key=lambda edge: order.get(edge.source.node, len(order))
+    )
     return "\n".join(_dot(titles, edges) if form == "dot" else map(_printable, _text(titles, edges)))
 
 

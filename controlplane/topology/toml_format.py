@@ -95,7 +95,7 @@ class _Reader:
             "expendable": truth(fields.get("expendable", False), where("expendable")),
         }
         file, key = (text_of(fields.get(each, ""), where(each)) for each in ("mq_config", "config_key"))
-        self._commands.adopt(program, where("mq_config" if file else "command"), file, key)
+        self._commands.adopt(program, where("mq_config" if file else "command"), program["kind"] == "fairmq", file, key)
         return program
 
     def _channels(self, device: str, given: object) -> Iterator[Channel]:
