@@ -24,7 +24,8 @@ def from_fields(name: str, fields: Mapping[str, Any], where: str) -> Channel:
         raise UsageError(f"{where}: give count or numSockets, not both")
     given = fields.get("address", "")
     address = ",".join(text_of(each, where).strip() for each in (given if isinstance(given, list) else [given]))
-    options = {key: text_of(fields[key], f"{where}: {key}").strip().lower() for key in OPTIONS if key in fields}
+    texts = {key: text_of(fields[key], f"{where}: {key}") for key in OPTIONS if key in fields}
+    options = {key: text.strip().lower().removesuffix(".0") for key, text in texts.items()}
     if "autoBind" in options:
         options["autoBind"] = str(truth(options["autoBind"], f"{where}: autoBind")).lower()
     if options.get("transport") == "default":

@@ -25,8 +25,11 @@ class Commands:
     def split(self, line: str, where: str) -> list[str]:
         if len(line) > _MAX_LINE_LENGTH:
             raise UsageError(f"{where}: the command is longer than the limit of {_MAX_LINE_LENGTH:,} characters")
+        words = shlex.shlex(line.replace("\\\n", ""), posix=True)
+        words.whitespace_split, words.commenters = True, ""
+        words.whitespace += "\N{NO-BREAK SPACE}"  # Pasted from a web page, it would glue two words unseen.
         try:
-            argv = shlex.split(line.replace("\\\n", ""))
+            argv = list(words)
         except ValueError as error:
             raise UsageError(f"{where}: cannot split the command: {str(error).lower()}") from None
         if special := [word for word in argv if word in _SHELL_WORDS or word.startswith("$")]:

@@ -82,6 +82,7 @@ def _checked_budget(definition: Definition) -> Budget:
     costs = [_cost(program) for program in programs]
     budget = Budget()
     seen: set[str] = set()
+    uses: list[tuple[Program, int, frozenset[str]]] = []
     for family in definition["families"]:
         check_family(family, len(programs))
         where = at(family["origin"], family["path"])
@@ -89,12 +90,32 @@ def _checked_budget(definition: Definition) -> Budget:
             raise UsageError(f"{where}: another device or collection has the same path")
         seen.add(family["path"])
         shared = 3 * len(family["path"]) + len(family["node"] or "")
+        local = frozenset(family["local"])
         parts = family["parts"] or [{"program": family["program"] or 0, "count": None}]
         for part in parts:
             devices = (1 if family["count"] is None else family["count"]) * (part["count"] or 1)
             sockets, text = costs[part["program"]]
             budget.charge(where, devices, devices * sockets, devices * (text + shared))
+            uses += [(programs[part["program"]], devices, local)] if devices else []
+    _refuse_huge_meshes(uses)
     return budget
+
+
+def _refuse_huge_meshes(uses: list[tuple[Program, int, frozenset[str]]]) -> None:
+    """Wiring counts connections exactly. This lower bound spares making the members of a hopeless topology."""
+    ends: Counter[tuple[str, str]] = Counter()
+    paired: set[str] = set()
+    for program, devices, local in uses:
+        sides = set()
+        for channel in program["channels"]:
+            if channel["wiring"] == "instance" or "pick_binder" in channel:
+                paired.add(channel["link"])
+            elif not channel["address"] and channel["link"] not in local:
+                sides.add((channel["link"], channel["method"]))
+        ends.update(dict.fromkeys(sides, devices))
+    budget = Budget()
+    for link in sorted({link for link, _ in ends} - paired):
+        budget.charge(f"link {link}", sockets=ends[link, "bind"] * ends[link, "connect"])
 
 
 def _cost(program: Program) -> tuple[int, int]:
@@ -165,6 +186,7 @@ def _add_sockets(member: Member, instance: _Instance, place: str, local: frozens
     for channel in instance.program["channels"]:
         name, where = channel["name"], f"{place}: channel {channel['name']}"
         bind, connect = split_address(instance.fill(channel["address"]), channel["method"], where)
+        scope = instance.unit if channel["link"] in local else ""
         sockets: list[Socket] = [
             {
                 "channel": name,
@@ -174,7 +196,7 @@ def _add_sockets(member: Member, instance: _Instance, place: str, local: frozens
                 "bind": list(bind),
                 "connect": list(connect),
                 "peers": [],
-                "link": channel["link"],
+                "link": f"{channel['link']}@{scope}" if scope else channel["link"],
                 "options": dict(channel["options"]),
             }
             for offset in range(channel["count"])
@@ -191,7 +213,7 @@ def _add_sockets(member: Member, instance: _Instance, place: str, local: frozens
                 declaration=f"{member['family']} {instance.program['name']} {name}",
                 binds=binding,
                 link=channel["link"],
-                scope=instance.unit if channel["link"] in local else "",
+                scope=scope,
                 wiring=channel["wiring"],
                 pick_socket=instance.fill(channel["pick_socket"]) if "pick_socket" in channel else None,
                 pick_binder=instance.fill(channel["pick_binder"]) if "pick_binder" in channel else None,

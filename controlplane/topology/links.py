@@ -110,15 +110,19 @@ class _Graph:
         self._join(connector, binder)
 
     def label(self) -> None:
-        """A link's first component keeps the bare name, so that adding a second one does not relabel it."""
+        """Each component is named after its first binder, so that no other component's coming or going relabels it.
+
+        Only the first of a link keeps the bare name, and not if its address is fixed: then the name joins nothing.
+        """
         labels: dict[int, str] = {}
         used: set[str] = set()
         for number in self._binders_first():
             socket, root = self._sockets[number], self._root(number)
             if root not in labels:
                 name = socket["link"]
-                labels[root] = f"{name}@{self._name(number).replace(' ', ':')}" if name in used else name
-                used.add(name)
+                bare = socket["automatic"] and name not in used
+                labels[root] = name if bare else f"{name}@{self._name(number).replace(' ', ':')}"
+                used.add(labels[root])
             socket["link"] = labels[root]
 
     def _binders_first(self) -> Iterator[int]:

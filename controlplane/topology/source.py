@@ -89,8 +89,6 @@ def known_keys(value: object, known: Collection[str], where: str) -> dict[str, A
 def text_of(value: object, where: str) -> str:
     if value is None or isinstance(value, list | dict):
         raise UsageError(f"{where}: expected one value, not {value!r:.60}")
-    if isinstance(value, int) and value.bit_length() > 256:
-        raise UsageError(f"{where}: the number is too long; put it in quotes")
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 

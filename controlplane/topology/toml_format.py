@@ -61,6 +61,8 @@ class _Reader:
             if number not in collected
         ]
         name = text_of(document.get("name", self._source.stem), self._where("name")).strip()
+        if not 0 < len(name) <= limits.MAX_NAME_LENGTH:
+            raise UsageError(f"{self._where('name')}: it must be 1 to {limits.MAX_NAME_LENGTH} characters")
         return {"name": name, "format": "toml", "programs": programs, "families": alone + collections}
 
     def _section(self, document: dict[str, Any], section: str, known: _Keys) -> dict[str, dict[str, Any]]:
@@ -171,7 +173,9 @@ class _Reader:
 
 def _parse(source: Source) -> dict[str, Any]:
     try:
-        return tomllib.loads(source.text)
+        document = tomllib.loads(source.text)
+        repr(document)  # A hexadecimal number can be too long for Python to put in a message.
+        return document
     except RecursionError:
         raise UsageError(f"{source.path}: it is nested too deeply") from None
     except ValueError as error:

@@ -94,8 +94,15 @@ def test_a_collection_is_one_unit_and_keeps_its_local_links(build):
 
 def test_fixed_addresses_that_meet_share_a_link(build):
     members = build(device("a", out="push bind tcp://*:7001"), device("b", 2, inp="pull connect tcp://n1:7001"))
-    assert {member["sockets"][0]["link"] for member in members.values()} == {"out"}
+    assert len({member["sockets"][0]["link"] for member in members.values()}) == 1
     assert peers(members["b_0"]) == [[]]
+
+
+def test_a_channel_of_the_same_name_with_a_fixed_address_changes_no_other_member(build):
+    fixed = device("monitor", raw="pub bind tcp://*:7001")
+    readers = device("view", raw="sub connect tcp://far:7002")
+    assert build(readers, fixed) == build(readers) | build(fixed)
+    assert build(readers, pipeline(2)) == build(readers) | build(pipeline(2))
 
 
 @pytest.mark.parametrize(

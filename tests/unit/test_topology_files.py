@@ -131,6 +131,7 @@ def test_a_mistake_is_reported_with_its_line_and_cause(read, text, old, new, mes
     ("content", "message"),
     [
         ("", "no devices"),
+        ("devices = 0x" + "f" * 5000, "not valid TOML"),
         (b"\nname = '\xe9'", ":2: this is not UTF-8"),
         ("a = " + "[" * 10_000, "nested too deeply"),
         ('{"a":' * 100_000, "nested too deeply"),
@@ -148,6 +149,15 @@ def test_a_missing_or_huge_file_is_refused(read, tmp_path):
         load(str(tmp_path / "absent.toml"))
     with pytest.raises(UsageError, match="limit of 16 MiB"):
         read(b" " * (MAX_FILE_BYTES + 1))
+
+
+def test_a_pasted_no_break_space_separates_words(read):
+    assert by_path(read(XML.replace(" --", "\N{NO-BREAK SPACE}--"))) == by_path(read(XML))
+
+
+def test_the_extension_names_the_format_when_the_content_does_not(read):
+    with pytest.raises(UsageError, match=":1: not valid JSON"):
+        read("// channels\n" + JSON, "lab.json")
 
 
 def test_variables_that_multiply_are_refused(read):
