@@ -1,0 +1,1 @@
+"""The adapter that makes a device of an unmodified FairMQ program."""
