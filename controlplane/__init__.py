@@ -12,10 +12,16 @@ if TYPE_CHECKING:
     from controlplane.client.results import Node as Node
     from controlplane.client.results import Output as Output
     from controlplane.client.results import Status as Status
+    from controlplane.client.topologies import OperationFailed as OperationFailed
+    from controlplane.client.topologies import Topology as Topology
+    from controlplane.client.topologies import TopologyState as TopologyState
     from controlplane.errors import ControlPlaneError as ControlPlaneError
     from controlplane.errors import Refused as Refused
     from controlplane.errors import Unreachable as Unreachable
     from controlplane.errors import UsageError as UsageError
+    from controlplane_agents.devices.channels import Stopped as Stopped
+    from controlplane_agents.devices.controlled import DeviceError as DeviceError
+    from controlplane_agents.devices.device import Device as Device
     from controlplane_agents.rank.errors import BootstrapError as BootstrapError
     from controlplane_agents.rank.peers import Peer as Peer
     from controlplane_agents.rank.peers import Step as Step
@@ -24,6 +30,10 @@ if TYPE_CHECKING:
     from controlplane_agents.rank.rank import bootstrap as bootstrap
 
 _NAMES = {
+    "controlplane.client.topologies": "OperationFailed Topology TopologyState",
+    "controlplane_agents.devices.channels": "Stopped",
+    "controlplane_agents.devices.controlled": "DeviceError",
+    "controlplane_agents.devices.device": "Device",
     "controlplane_agents.rank.errors": "BootstrapError",
     "controlplane_agents.rank.peers": "Peer Step",
     "controlplane_agents.rank.rank": "Message Rank bootstrap",

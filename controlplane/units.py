@@ -62,6 +62,13 @@ def one_of(*choices: str) -> Callable[[str], str]:
 parse_routing = one_of("direct", "debruijn")
 
 
+def parse_assignment(text: str) -> dict[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise UsageError(f"{text[:40]!r} is not NAME=VALUE")
+    return {name: value}
+
+
 def parse_job_id(job: int | str) -> tuple[int, int | None]:
     """The job, and the index if it names one element of an array."""
     match = re.fullmatch(r"([0-9]{1,15})(?:_([0-9]{1,15}))?", str(job).strip())

@@ -9,7 +9,7 @@ import time
 from controlplane.cli.terminal import say
 from controlplane.cli.writer import Writer
 from controlplane.client.follower import Follower
-from controlplane.client.lines import Lines
+from controlplane.client.lines import Lines, StepNamer
 from controlplane.client.results import Job
 from controlplane.client.sender import InputSender
 from controlplane.client.session import Call, Session
@@ -32,8 +32,9 @@ def outcome(job: Job) -> int:
 class Viewer:
     """Prints a follower's output in whole lines."""
 
-    def __init__(self, session: Session, label: bool) -> None:
+    def __init__(self, session: Session, label: bool, name_step: StepNamer | None = None) -> None:
         self.session = session
+        self._name_step = name_step
         self.wake, self.waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.writer = Writer(self.waker)
         self._label = label
@@ -48,14 +49,14 @@ class Viewer:
             os.read(self.wake, 4096)
         return ready
 
-    def show(self, follower: Follower, explain_waits: bool) -> None:
+    def show(self, follower: Follower) -> None:
         had_room = self.writer.has_room
         outputs, job, now = follower.advance(had_room), follower.job, time.monotonic()
         if job is None:
             return
         if self._lines is None:
             alone = job.ntasks == 1 and job.elements is None
-            self._lines = Lines(self.writer.add, self._label, alone, job.ntasks > 1)
+            self._lines = Lines(self.writer.add, self._label, alone, job.ntasks > 1, self._name_step)
         for output in outputs:
             if not follower.follows and output.element != self._element:
                 self._element = output.element
@@ -65,7 +66,7 @@ class Viewer:
             self._lines.postpone(now)
         self._lines.flush(None if follower.done else now)
         self.writer.submit()
-        if explain_waits and job.ended is None and job.reason not in (*_QUIET_REASONS, self._reason):
+        if job.ended is None and job.reason not in (*_QUIET_REASONS, self._reason):
             say(f"job {job.label} is waiting: {job.message}")
         self._reason = job.reason
 
@@ -100,7 +101,7 @@ class Attachment:
             ready = viewer.wait(*([0] if reading else ()))
             if sender and reading and 0 in ready:
                 _read_input(sender)
-            viewer.show(follower, explain_waits=True)
+            viewer.show(follower)
             if sender:
                 sender.advance()
         return self._exit_code(follower)

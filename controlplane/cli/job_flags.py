@@ -10,7 +10,7 @@ from typing import Any, NoReturn, cast
 
 from controlplane.client.spec import JobOptions
 from controlplane.errors import UsageError
-from controlplane.units import one_of, parse_nodelist, parse_routing, parse_time, whole_number
+from controlplane.units import one_of, parse_assignment, parse_nodelist, parse_routing, parse_time, whole_number
 from controlplane_schemas import limits
 
 _task_count = whole_number(limits.MAX_TASKS)
@@ -24,13 +24,6 @@ class Flag:
         self.help = help
         self.convert = convert
         self.key = key or self.names[-1].lstrip("-").replace("-", "_")
-
-
-def _variable(text: str) -> dict[str, str]:
-    name, equals, value = text.partition("=")
-    if not (name and equals):
-        raise UsageError(f"{text[:40]!r} is not NAME=VALUE")
-    return {name: value}
 
 
 LABEL = Flag("-l --label", "begin each line with its rank, and in an array its index")
@@ -47,7 +40,7 @@ JOB_FLAGS = (
     Flag("-m --distribution HOW", "deal ranks to nodes by block (the default) or cyclic", one_of("block", "cyclic")),
     Flag("--routing HOW", "between its nodes: direct or debruijn (default: by size)", parse_routing),
     Flag("-D --chdir DIR", "working folder (default: this one)"),
-    Flag("--env K=V", "add to the environment; may be repeated", _variable),
+    Flag("--env K=V", "add to the environment; may be repeated", parse_assignment),
     Flag("-o --output FILE", "write output to FILE; expands %j %A %a %t %x %N"),
     Flag("-e --error FILE", "the same for stderr (default: with -o)"),
     Flag("-a --array LIST", "one independent element for each index: 1-1000, 1-9:2, 1-1000%50"),

@@ -5,6 +5,8 @@ from controlplane.cli.job_flags import LABEL
 from controlplane.cli.parsing import Parser, checked, client_for
 from controlplane.cli.terminal import say
 from controlplane.client.follower import Follower
+from controlplane.client.lines import StepNamer
+from controlplane.client.session import Session
 from controlplane.units import parse_job_id
 
 
@@ -15,12 +17,17 @@ def logs(words: list[str]) -> int:
     parser.add_argument(*LABEL.names, action="store_true", help=LABEL.help)
     flags = parser.parse_args(words)
     with client_for(flags) as client:
-        viewer = Viewer(client.session, flags.label)
         job, index = flags.job
-        follower = Follower(client.session, job, index, flags.follow)
-        while not (viewer.finished(follower) or viewer.writer.error):
-            viewer.wait()
-            viewer.show(follower, explain_waits=True)
+        return print_output(client.session, job, index, flags.follow, flags.label)
+
+
+def print_output(
+    session: Session, job: int, index: int | None, follow: bool, label: bool, name_step: StepNamer | None = None
+) -> int:
+    viewer, follower = Viewer(session, label, name_step), Follower(session, job, index, follow)
+    while not (viewer.finished(follower) or viewer.writer.error):
+        viewer.wait()
+        viewer.show(follower)
     if viewer.writer.error:
         raise viewer.writer.error
     if follower.files:

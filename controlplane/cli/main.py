@@ -20,10 +20,11 @@ COMMANDS = {
     "show": ("jobs", "explain one job"),
     "cancel": ("jobs", "end jobs"),
     "signal": ("jobs", "send a signal to a job's tasks"),
+    "topo": ("topo", "run a graph of devices through their states"),
     "nodes": ("cluster", "list the nodes, or remove one"),
     "status": ("cluster", "sum up the cluster"),
     "events": ("cluster", "print the cluster's events"),
-    "serve": ("services", "run the manager or a gateway"),
+    "serve": ("services", "run the manager, the device controller or a gateway"),
     "agent": ("services", "make this machine a node"),
     "local": ("local", "start or stop the embedded cluster"),
 }

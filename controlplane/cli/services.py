@@ -9,14 +9,14 @@ from controlplane.units import parse_time
 from controlplane_schemas.limits import MAX_CPUS
 from controlplane_schemas.names import NODE_NAME, NODE_NAME_RULE
 
-_COMPONENTS = ("manager", "gateway")
+_COMPONENTS = ("manager", "controller", "gateway")
 _SHORTEST_LOST_AFTER = 10
 
 
 def serve(words: list[str]) -> int:
-    parser = Parser("serve", "Run components of the head. A second manager stands by until the first is gone.")
+    parser = Parser("serve", "Run components of the head. A second one stands by until the first is gone.")
     add = parser.add_argument
-    add("components", nargs="*", metavar="COMPONENT", help="manager (the default) or gateway")
+    add("components", nargs="*", metavar="COMPONENT", help="manager, controller or gateway (default: the first two)")
     add("--socket", metavar="PATH", help="the gateway's socket (default: gateway.sock in CPLANE_HOME)")
     add("--admin", action="append", default=[], metavar="USER", help="may act on all jobs; may be repeated")
     add(
@@ -30,7 +30,7 @@ def serve(words: list[str]) -> int:
         help="give up a silent node's tasks (5m)",
     )
     flags = parser.parse_intermixed_args(words)
-    components = flags.components or ["manager", *(["gateway"] if flags.socket else ())]
+    components = flags.components or ["manager", "controller", *(["gateway"] if flags.socket else ())]
     if unknown := set(components) - set(_COMPONENTS):
         parser.error(f"there is no component {min(unknown)!r}; there are {', '.join(_COMPONENTS)}")
     if flags.socket and "gateway" not in components:

@@ -8,7 +8,7 @@ import signal as signals
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from controlplane import settings
 from controlplane.client.connecting import new_session
@@ -21,6 +21,9 @@ from controlplane.client.spec import Command, JobOptions, Origin, submission
 from controlplane.client.waiting import wait_for
 from controlplane.errors import ControlPlaneError
 from controlplane.units import parse_job_id, parse_signal
+
+if TYPE_CHECKING:
+    from controlplane.client.topologies import Topologies
 
 JobId = int | str
 """42, or "42_7" for one element of an array."""
@@ -76,6 +79,12 @@ class Client:
                     left.close()
             self._sessions[key] = new_session(self._settings, self._notify)
         return self._sessions[key]
+
+    @property
+    def topologies(self) -> Topologies:
+        from controlplane.client.topologies import Topologies
+
+        return Topologies(lambda: self.session, self._settings)
 
     def submit(self, command: Command, **options: Unpack[JobOptions]) -> int:
         """The job's id, once the job is durable."""
@@ -138,14 +147,7 @@ class Client:
 
     def logs(self, job: JobId, follow: bool = False) -> Iterator[Output]:
         """What the job has written so far, or with `follow` all of it until the job ends."""
-        session = self.session
-        follower = Follower(session, *parse_job_id(job), follow=follow)
-        with contextlib.closing(follower):
-            while not follower.done:
-                session.pump()
-                yield from follower.advance()
-        if follower.gaps:
-            raise follower.gaps[0]
+        yield from Follower(self.session, *parse_job_id(job), follow=follow).read()
 
     def iter_jobs(self, all: bool = False, own: bool = False) -> Iterator[Job]:
         """Pending and running jobs by id, a page at a time; with `all`, those that have ended too."""

@@ -1,7 +1,9 @@
 """Reads a job's output from its nodes, while asking the manager where it is and when it ends."""
 
+import contextlib
 import itertools
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from controlplane.client.results import Job, Output, build
@@ -59,6 +61,15 @@ class Follower:
     @property
     def done(self) -> bool:
         return not (self._locating or self._live or self._backlog)
+
+    def read(self) -> Iterator[Output]:
+        """All of it, for a caller that has nothing else to watch."""
+        with contextlib.closing(self):
+            while not self.done:
+                self._session.pump()
+                yield from self.advance()
+        if self.gaps:
+            raise self.gaps[0]
 
     def advance(self, has_room: bool = True) -> list[Output]:
         if self._locating and self._locating.done:

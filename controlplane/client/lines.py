@@ -10,13 +10,23 @@ _LONGEST_LINE = 4 * MIB
 _STDIO_BLOCK = 4096
 
 _Writer = tuple[int | None, int, int, str]
+StepNamer = Callable[[int], str]
+"""Gives the label for a step's lines, or nothing to leave them out."""
 
 
 class Lines:
-    def __init__(self, write: Callable[[str, bytes], None], label: bool, alone: bool, several_ranks: bool) -> None:
+    def __init__(
+        self,
+        write: Callable[[str, bytes], None],
+        label: bool,
+        alone: bool,
+        several_ranks: bool,
+        name_step: StepNamer | None = None,
+    ) -> None:
         """`alone`: only one task writes, so its bytes can pass as they come."""
         self._write = write
         self._label = label
+        self._name_step = name_step
         self._alone = alone
         self._several_ranks = several_ranks
         self._partial: dict[_Writer, bytearray] = {}
@@ -30,6 +40,8 @@ class Lines:
 
     def feed(self, output: Output, now: float) -> None:
         writer, data = output[:4], output.data
+        if self._name_step and not self._name_step(output.step):
+            return
         if self._alone and not output.step:
             self._emit(writer, data)
             return
@@ -64,7 +76,10 @@ class Lines:
         element, step, rank, stream = writer
         if self._label:
             parts = [element, step or None, rank if element is None or self._several_ranks else None]
-            prefix = (".".join(str(part) for part in parts if part is not None) + ": ").encode()
+            name = (
+                self._name_step(step) if self._name_step else ".".join(str(each) for each in parts if each is not None)
+            )
+            prefix = f"{name}: ".encode(errors="backslashreplace")
             interrupted = self._within_line.get(stream)
             self._within_line[stream] = None if data.endswith(b"\n") else writer
             opening = b"" if interrupted == writer else b"\n" + prefix if interrupted else prefix

@@ -18,9 +18,20 @@ _CHECK_WITH = {
     "job.cancel": "cplane show",
     "job.signal": "cplane logs",
     "node.remove": "cplane nodes",
+    "topology.create": "cplane topo list",
+    "topo.drive": "cplane topo state",
 }
 """The requests that change something, and how to see whether they did."""
-_MAY_BE_HELD = ("job.wait", "output.locate", "output.read", "input.write", "events.read")
+_MAY_BE_HELD = (
+    "job.wait",
+    "output.locate",
+    "output.read",
+    "input.write",
+    "events.read",
+    "topo.drive",
+    "topo.watch",
+    "topo.state",
+)
 _ANSWER_SECONDS = 2.0
 _NOTICE_SECONDS = 1.0
 _SHORTEST_PAUSE = 0.02
@@ -72,7 +83,7 @@ class Call:
 def _silence(request: dict[str, Any]) -> str:
     if request["type"] in ("output.read", "input.write"):
         return f"node {request['node']} does not answer"
-    return "no manager answers"
+    return f"no {'device controller' if request['type'].startswith('topo.') else 'manager'} answers"
 
 
 class Session:
@@ -201,6 +212,10 @@ class Session:
 
     def _take(self, call: Call, reply: dict[str, Any]) -> None:
         code = reply.get("code")
+        if code == "working":
+            call.postpone(time.monotonic() - call.began)
+            call.send_at, call.obstacle = 0.0, None
+            return
         if code in ("unroutable", "unavailable", "expired"):
             call.unanswered = max(0, call.unanswered - 1)
             call.hinder(reply["message"] if code == "unavailable" else _silence(call.request), time.monotonic())
@@ -230,7 +245,7 @@ class Session:
     @staticmethod
     def unreachable(call: Call) -> Unreachable:
         message = call.trouble()
-        if message == "no manager answers":
+        if message.startswith("no ") and message.endswith(" answers"):
             message += "; start one with `cplane serve`"
         check = _CHECK_WITH.get(call.request["type"])
         if check and call.unanswered:

@@ -58,7 +58,7 @@ class Origin:
             self.umask = int(status.read().partition(b"Umask:")[2].split(maxsplit=1)[0], 8)
 
 
-def _folder(chdir: StrPath | None) -> str:
+def absolute_folder(chdir: StrPath | None) -> str:
     if chdir is not None and os.path.isabs(chdir):
         return os.fspath(chdir)
     try:
@@ -87,6 +87,16 @@ def _array(array: str | range | None) -> str | None:
     if not array:
         raise UsageError("the array is empty")
     return f"{min(array[0], array[-1])}-{max(array[0], array[-1])}:{abs(array.step)}"
+
+
+def check_size(value: object, what: str, besides: int = 0) -> None:
+    try:
+        size = len(to_json(value)) + besides + _ENVELOPE_BYTES
+    except (TypeError, ValueError) as fault:
+        raise UsageError(f"an option has a value that cannot be sent: {fault}") from None
+    if size > limits.MAX_COMMAND_BYTES:
+        excess = f"{what} take {size:,} bytes, and the limit is {limits.MAX_COMMAND_BYTES:,}"
+        raise UsageError(f"{excess}; pass large input in a file")
 
 
 def submission(command: Command, options: JobOptions, origin: Origin, **extra: bool) -> dict[str, Any]:
@@ -120,17 +130,11 @@ def submission(command: Command, options: JobOptions, origin: Origin, **extra: b
     added = dict(options.get("env") or {})
     spec = {
         "programs": [{"argv": _argv(command), "tasks": ntasks}, *others],
-        "cwd": _folder(options.get("chdir")),
+        "cwd": absolute_folder(options.get("chdir")),
         "umask": origin.umask,
         "env": added,
         **{name: value for name, value in optional.items() if value is not None},
     }
-    try:
-        size = len(to_json(spec)) + origin.environment_size + _ENVELOPE_BYTES
-    except (TypeError, ValueError) as fault:
-        raise UsageError(f"an option has a value that cannot be sent: {fault}") from None
-    if size > limits.MAX_COMMAND_BYTES:
-        what = f"the arguments and environment take {size:,} bytes, and the limit is {limits.MAX_COMMAND_BYTES:,}"
-        raise UsageError(f"{what}; pass large input in a file")
+    check_size(spec, "the arguments and environment", origin.environment_size)
     spec["env"] = {**origin.environment, **added} if added else origin.environment
     return {"type": "job.submit", "spec": {**spec, **extra}}

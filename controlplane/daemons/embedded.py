@@ -10,6 +10,7 @@ from typing import Any
 
 from controlplane.bus.memory import MemoryBroker
 from controlplane.client.embedded import SOCKET
+from controlplane.controller.service import Controller
 from controlplane.daemons.running import default_node_name, on_stop_signal, usable_cpus
 from controlplane.gateway.service import Gateway, user_name
 from controlplane.manager import commands, nodes
@@ -83,7 +84,9 @@ class EmbeddedCluster:
         socket_file = os.open(address, os.O_PATH)
         gateway.on_activity = self._note_activity
         gateway_task = asyncio.create_task(gateway.run())
-        everything = [manager, *agent_tasks, gateway_task]
+        controller = Controller(self._connect)
+        controller_task = asyncio.create_task(controller.run())
+        everything = [manager, *agent_tasks, gateway_task, controller_task]
         await self._unless_failed(everything, gateway.connected.wait())
         on_ready()
         await self._unless_failed(everything, first_of(self._stop_asked.wait(), self._idle()))
@@ -94,9 +97,10 @@ class EmbeddedCluster:
             await self._end_all_jobs(gateway)
             farewell = error_reply(None, "stopped", "the embedded cluster was stopped")
         gateway.stop(farewell)
+        controller.stop()
         for agent in agents:
             agent.stop()
-        await asyncio.gather(gateway_task, *agent_tasks)
+        await asyncio.gather(gateway_task, controller_task, *agent_tasks)
         self._manager.stop()
         await manager
         self._store.close()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import structlog
 
 from controlplane import settings
+from controlplane.controller.service import Controller
 from controlplane.daemons.running import Component, rabbit, run_daemon, run_together
 from controlplane.gateway.service import Gateway
 from controlplane.manager.service import Manager
@@ -79,6 +80,8 @@ def serve(broker: str | None, options: ServeOptions) -> None:
                 lost_after=options.lost_after,
             )
             components.append(_StoredManager(connect, os.path.join(settings.home(), "manager"), policy))
+        if "controller" in options.components:
+            components.append(Controller(connect))
         if "gateway" in options.components:
             components.append(_gateway(connect, options.socket))
         await run_together(components)

@@ -21,7 +21,7 @@ _SIGNALS_KEPT = 32
 def submit(state: State, user: str, command: Submit) -> int:
     spec = command["spec"]
     environment = spec.pop("env", {})
-    _check_text(spec, environment)
+    check_text(spec, environment)
     if state.policy.overcommit:
         spec["overcommit"] = True
     tasks = _check_shape(state, spec)
@@ -29,6 +29,12 @@ def submit(state: State, user: str, command: Submit) -> int:
         indexes = parse_array(spec.get("array"))
     except ValueError as error:
         raise Refusal("invalid", str(error)) from None
+    job = admit(state, user, spec, environment, tasks, indexes)
+    lifecycle.settle_job(state, job)
+    return job.id
+
+
+def admit(state: State, user: str, spec: JobSpec, environment: dict[str, str], tasks: int, indexes: Indexes) -> Job:
     name = spec.setdefault(
         "name", posixpath.basename(spec["programs"][0]["argv"][0])[: limits.MAX_NAME_LENGTH] or "job"
     )
@@ -53,11 +59,10 @@ def submit(state: State, user: str, command: Submit) -> int:
     job = state.add_job(row, spec, stored["environment"], indexes)
     ledger.put("specs", (job.id,), stored)
     ledger.announce("job.submitted", job=job.id, owner=user, state="pending")
-    lifecycle.settle_job(state, job)
-    return job.id
+    return job
 
 
-def _check_text(spec: JobSpec, environment: dict[str, str]) -> None:
+def check_text(spec: JobSpec, environment: dict[str, str]) -> None:
     if any("\0" in "".join(program["argv"]) for program in spec["programs"]):
         raise Refusal("invalid", "an argument contains a NUL character")
     if not all(program["argv"][0] for program in spec["programs"]):

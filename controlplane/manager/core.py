@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from controlplane.manager import commands, dispatch, nodes
+from controlplane.manager import commands, dispatch, nodes, topologies
 from controlplane.manager.ledger import Effects, Refusal
 from controlplane.manager.state import Policy, State
 from controlplane.store.history import History
@@ -18,6 +18,11 @@ COMMANDS: dict[str, Callable[[State, str, Any], int | None]] = {
     "job.cancel": commands.cancel,
     "job.signal": commands.send_signal,
     "node.remove": nodes.remove_node,
+    "topology.create": topologies.create,
+    "topology.revise": topologies.revise,
+    "topology.close": topologies.close,
+    "topology.note": topologies.note,
+    "controller.register": topologies.register,
 }
 _REMEMBER_COMMANDS_SECONDS = 86400
 _FORGET_AT_ONCE = 2000

@@ -46,7 +46,7 @@ class Ledger:
 
     def next_id(self, series: Any) -> int:
         counters: Any = self.counters
-        counters[series] += 1
+        counters[series] = counters.get(series, 0) + 1
         self._changes["counters", ("ids",)] = counters
         return int(counters[series])
 

@@ -76,6 +76,10 @@ def stop(state: State, allocation: Allocation, cause: Cause, first_signal: int =
     """End every task. The first cause stands; only SIGKILL overrides an earlier stop."""
     if "cause" in allocation.row and first_signal != signal.SIGKILL:
         return
+    if allocation.is_topology and cause["state"] == "lost":  # Its other devices go on, until no node is left.
+        allocation.row["failure"] = cause
+        state.save(allocation)
+        return
     allocation.row.setdefault("cause", cause)
     grace = GRACE_SECONDS if cause["state"] in ("cancelled", "timeout") else FAILURE_GRACE_SECONDS
     direct(state, allocation, {"launch": allocation.id, "stop": int(first_signal), "grace": grace})

@@ -7,6 +7,7 @@ from controlplane.scheduling.placement import Placement
 from controlplane.scheduling.scheduler import Request
 from controlplane.store.rows import AllocationRow, JobRow, NodeRow, StepRow
 from controlplane_schemas.events.jobs import JobSpec
+from controlplane_schemas.events.members import Placed
 from controlplane_schemas.events.nodes import Leaver
 
 
@@ -19,6 +20,8 @@ class Job:
     request: Request
     allocations: dict[int, "Allocation"] = field(default_factory=dict)
     """By index: those that are queued or running."""
+    assignments: tuple[int, dict[str, list[Placed]]] = field(default_factory=lambda: (0, {}))
+    """For a topology: a revision, and each node's members in it."""
 
     @property
     def id(self) -> int:
@@ -86,6 +89,10 @@ class Allocation:
     @property
     def id(self) -> int:
         return self.row["id"]
+
+    @property
+    def is_topology(self) -> bool:
+        return "revision" in self.row.get("directive", ())
 
 
 @dataclass(eq=False, slots=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from controlplane.manager.ledger import Send
 from controlplane.manager.model import Job, Node, Step
+from controlplane_schemas.events.members import Placed
 from controlplane_schemas.events.nodes import Directive, Launch, Work
 from controlplane_schemas.routes import node_key
 
@@ -23,7 +24,14 @@ class _Unsent:
 class OrderBook:
     """Nothing is kept for a node that has no session: its next one starts from the whole state."""
 
-    def __init__(self, cluster: str, epoch: int, environment_of: Callable[[Job], dict[str, str]]) -> None:
+    def __init__(
+        self,
+        cluster: str,
+        epoch: int,
+        environment_of: Callable[[Job], dict[str, str]],
+        members_of: Callable[[Job, int, str], list[Placed]],
+    ) -> None:
+        self._members_of = members_of
         self.stamp: dict[str, Any] = {"cluster": cluster, "epoch": epoch}
         self._environment_of = environment_of
         self._unsent: dict[Node, _Unsent] = {}
@@ -62,11 +70,18 @@ class OrderBook:
     def _contents(self, node: Node, unsent: _Unsent) -> list[dict[str, Any]]:
         steps = sorted((step for step in unsent.steps if node.name in step.open), key=lambda step: step.launch)
         contents: list[dict[str, Any]] = [{"work": work} for work in self._work(steps)] or [{}]
+        unsent.directives.update((s.launch, d) for s in steps if s.allocation.is_topology and (d := directive_for(s)))
+        assigning = [unsent.directives.pop(at) for at, each in list(unsent.directives.items()) if _assigns(each)]
         for name, items in (("directives", list(unsent.directives.values())), ("forget", unsent.forget)):
             for start in range(0, len(items), _ITEMS_AN_EVENT):
                 if start:
                     contents.append({})
                 contents[-1][name] = items[start : start + _ITEMS_AN_EVENT]
+        for directive in assigning:  # Each may be large, so it gets an event of its own.
+            if step := node.steps.get(directive["launch"]):
+                members = self._members_of(step.allocation.job, directive["revision"], node.name)
+                assignment = {"revision": directive["revision"], "members": members}
+                contents.append({"directives": [{**directive, "assignment": assignment}]})
         return contents
 
     def _work(self, steps: list[Step]) -> Iterator[Work]:
@@ -92,6 +107,10 @@ class OrderBook:
             yield {"job": job.id, "owner": job.row["owner"], "spec": spec, "launches": [*map(_launch, members)]}
 
 
+def _assigns(directive: Directive) -> bool:
+    return "revision" in directive and "stop" not in directive
+
+
 def directive_for(step: Step) -> Directive | None:
     wanted = step.allocation.row.get("directive")
     return {**wanted, "launch": step.launch} if wanted else None
@@ -110,6 +129,8 @@ def _launch(step: Step) -> Launch:
         launch["index"] = allocation.row["index"]
     if step.row["number"]:
         launch["step"] = step.row["number"]
+    if allocation.is_topology:
+        launch["topology"] = True
     if "origin" in step.row:
         launch["origin"] = step.row["origin"]
     if allocation.row["attempt"] > 1:

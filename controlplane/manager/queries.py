@@ -10,11 +10,13 @@ from controlplane.manager.arrays import Indexes, parse_array
 from controlplane.manager.commands import check_access, element_position, known_job
 from controlplane.manager.ledger import Refusal, Send
 from controlplane.manager.state import State
+from controlplane.manager.topologies import lost_nodes
 from controlplane.store.rows import AllocationRow, Change, JobRow
 from controlplane.store.sqlite import Store
 from controlplane_schemas.events.jobs import JobDetail, JobPage, JobStatus, JobView, ListJobs, Show, Target, Wait
 from controlplane_schemas.events.output import Locate, Located
 from controlplane_schemas.events.system import AskStatus, ListNodes, NodeList, NoticePage, ReadNotices, Status
+from controlplane_schemas.events.topologies import GetTopology, ListTopologies, TopologyFound, TopologyList
 from controlplane_schemas.timing import HOLD_SECONDS
 from controlplane_schemas.trust import may_act_on
 from controlplane_schemas.wire import Event, error_reply
@@ -52,6 +54,8 @@ class Queries:
             "node.list": self._list_nodes,
             "cluster.status": self._status,
             "events.read": self._notices,
+            "topology.get": self._topology,
+            "topology.list": self._topologies,
         }
 
     @staticmethod
@@ -189,6 +193,31 @@ class Queries:
                 "invalid_events": self._invalid_events() + sum(node.invalid_events for node in nodes),
             },
         }
+
+    def _topology(self, user: str, request: GetTopology, _: bool) -> TopologyFound:
+        state, record = self._state, self._store.topology(request["name"])
+        if record is None:
+            raise Refusal("unknown_topology", f"there is no topology {request['name']}; see `cplane topo list`")
+        check_access(state, user, known_job(state, record["job"]))
+        job = state.jobs.get(record["job"])
+        return {
+            "type": "reply.topology",
+            "to": request["id"],
+            "record": record,
+            "live": job is not None,
+            "lost": lost_nodes(job.allocations[0]) if job else [],
+            "layout": None
+            if request.get("known") == [record["job"], record["revision"]]
+            else state.layout(record["job"]),
+            "trust": state.policy.trust,
+        }
+
+    def _topologies(self, user: str, request: ListTopologies, _: bool) -> TopologyList:
+        records = self._store.live_topologies()
+        for record in records:
+            if not may_act_on(self._state.policy.trust, user, record["owner"]):
+                record["operation"] = None  # Its result may quote a device's error.
+        return {"type": "reply.topologies", "to": request["id"], "records": records, "trust": self._state.policy.trust}
 
     def _notices(self, user: str, request: ReadNotices, may_hold: bool) -> NoticePage | None:
         job, newest = request.get("job"), self._state.ledger.counters["notice"]

@@ -15,16 +15,15 @@ from controlplane.manager.ledger import Send
 from controlplane.manager.queries import Queries, Question
 from controlplane.manager.state import Policy, State
 from controlplane.store.sqlite import Store
-from controlplane_agents.runtime.connection import Fatal, first_of, stay_connected, until_lost
+from controlplane_agents.runtime.connection import Fatal, first_of, lead_or_stand_by, until_lost
 from controlplane_agents.runtime.port import Delivery, Port
 from controlplane_schemas import routes
-from controlplane_schemas.bus import Bus, BusError, Connect, QueueTaken
+from controlplane_schemas.bus import Bus, BusError, Connect
 from controlplane_schemas.trust import Forbidden, caller
 from controlplane_schemas.wire import error_reply
 
 TICK_SECONDS = 0.25
 _EVENTS_A_TURN = 1000
-_STANDBY_POLL_SECONDS = 0.2
 _BINDINGS = [(routes.COMMANDS, routes.MANAGER_KEY), (routes.REPORTS, "node.*")]
 _QUIET_NOTICES = ("job.", "step.")
 
@@ -43,7 +42,6 @@ class Manager:
         self._wake = asyncio.Event()
         self._stopping = asyncio.Event()
         self._invalid_events = 0
-        self._standing_by = False
 
     def stop(self) -> None:
         self._stopping.set()
@@ -55,21 +53,12 @@ class Manager:
         self._wake.set()
 
     async def run(self) -> None:
-        while not self._stopping.is_set():
-            await stay_connected("manager", self._connect, self._serve, self._stopping)
-            await first_of(asyncio.sleep(_STANDBY_POLL_SECONDS), self._stopping.wait())
+        await lead_or_stand_by("manager", self._connect, self._serve, self._stopping)
 
     async def _serve(self, bus: Bus) -> None:
         port = Port(bus, "manager", self._count_invalid)
         await bus.declare()
-        try:
-            await port.listen(routes.MANAGER_QUEUE, _BINDINGS, self._receive)
-        except QueueTaken:
-            if not self._standing_by:
-                self._log.info("standing by: another manager leads")
-            self._standing_by = True
-            return
-        self._standing_by = False
+        await port.listen(routes.MANAGER_QUEUE, _BINDINGS, self._receive)
         try:
             await first_of(self._lead(port), until_lost(bus), self._abandon_after_stop())
         except sqlite3.Error as error:
@@ -138,7 +127,7 @@ class Manager:
             try:
                 user = caller(self._policy.trust, account, acting_for)
                 if routes.key_of(event) != routes.MANAGER_KEY:
-                    raise Forbidden(f"{event['type']} is for a node, not for the manager")
+                    raise Forbidden(f"{event['type']} is not for the manager")
                 reply = core.command(user, event) if event["type"] in COMMANDS else None
             except Forbidden as error:
                 reply = error_reply(event["id"], "forbidden", str(error))

@@ -5,6 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from controlplane.manager.arrays import Indexes, parse_array
+from controlplane.manager.assignments import assignments_of
 from controlplane.manager.ledger import Ledger
 from controlplane.manager.model import Allocation, Job, Node, Slot, Step
 from controlplane.manager.orders import OrderBook
@@ -12,7 +13,10 @@ from controlplane.scheduling.placement import Shape, Share
 from controlplane.scheduling.scheduler import Request, Scheduler
 from controlplane.store.history import History
 from controlplane.store.rows import AllocationRow, JobRow, StepRow
+from controlplane.topology.expand import expand
 from controlplane_schemas.events.jobs import JobSpec
+from controlplane_schemas.events.members import Placed
+from controlplane_schemas.events.topologies import TopologyLayout
 from controlplane_schemas.trust import Trust
 from controlplane_schemas.wire import to_json
 
@@ -43,7 +47,7 @@ class State:
         self.policy = policy
         self.cluster = cluster
         self.ledger = Ledger(history.counters())
-        self.orders = OrderBook(cluster, epoch, lambda job: self._environments[job.environment])
+        self.orders = OrderBook(cluster, epoch, lambda job: self._environments[job.environment], self._members)
         self.scheduler = Scheduler()
         self.jobs: dict[int, Job] = {}
         self.nodes: dict[str, Node] = {}
@@ -122,6 +126,15 @@ class State:
     def save(self, allocation: Allocation) -> None:
         self.ledger.put("allocations", (allocation.id,), allocation.row)
         self.ledger.touch(allocation.job)
+
+    def layout(self, job: int) -> TopologyLayout:
+        return self.ledger.pending("layouts", (job,)) or self.history.layout(job)
+
+    def _members(self, job: Job, revision: int, node: str) -> list[Placed]:
+        if job.assignments[0] != revision:
+            layout = self.layout(job.id)
+            job.assignments = (revision, assignments_of(expand(layout["design"]["definition"]), layout))
+        return job.assignments[1].get(node, [])
 
     def job_row(self, job: int) -> JobRow | None:
         if job in self.jobs:

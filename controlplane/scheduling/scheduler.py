@@ -69,6 +69,10 @@ class Scheduler:
         else:
             self._free.pop(node, None)
 
+    def free_cpus(self) -> dict[str, int]:
+        """For each usable node."""
+        return {node: self._free.get(node, 0) for node in self._usable}
+
     def used(self, node: str) -> int:
         return self._used.get(node, 0)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from controlplane.store.rows import AllocationRow, CommandRow, Counters, JobRow, NodeRow, SpecRow, StoredStep
+from controlplane_schemas.events.topologies import TopologyLayout, TopologyRecord
 
 
 class History(Protocol):
@@ -20,6 +21,10 @@ class History(Protocol):
     def live_allocations(self) -> list[AllocationRow]: ...
 
     def steps(self, allocation: int) -> list[StoredStep]: ...
+
+    def topology(self, name: str) -> TopologyRecord | None: ...
+
+    def layout(self, job: int) -> TopologyLayout: ...
 
     def command(self, name: str) -> CommandRow | None: ...
 

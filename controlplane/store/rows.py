@@ -14,6 +14,8 @@ KEYS = {
     "allocations": ("allocation",),
     "steps": ("allocation", "launch"),
     "parts": ("allocation", "launch", "position"),
+    "topologies": ("name",),
+    "layouts": ("job",),
     "nodes": ("name",),
     "commands": ("name",),
     "notices": ("seq",),
@@ -31,6 +33,7 @@ class Counters(TypedDict):
     job: int
     launch: int
     notice: int
+    controller: NotRequired[int]
 
 
 class Progress(TypedDict):

@@ -18,6 +18,7 @@ from controlplane.store.rows import (
     StoredStep,
 )
 from controlplane_schemas.events.system import Notice
+from controlplane_schemas.events.topologies import TopologyLayout, TopologyRecord
 from controlplane_schemas.wire import to_json
 
 FORMAT = 1
@@ -188,6 +189,17 @@ class Store:
         ):
             steps[launch]["parts"][position] = json.loads(row)
         return list(steps.values())
+
+    def topology(self, name: str) -> TopologyRecord | None:
+        row: TopologyRecord | None = self._row("topologies WHERE name = ?", name)
+        return row
+
+    def live_topologies(self) -> list[TopologyRecord]:
+        return self._rows(f"topologies WHERE {_JOB} IN (SELECT job FROM jobs WHERE {_LIVE}) ORDER BY name")
+
+    def layout(self, job: int) -> TopologyLayout:
+        row: TopologyLayout = self._row("layouts WHERE job = ?", job)
+        return row
 
     def command(self, name: str) -> CommandRow | None:
         row: CommandRow | None = self._row("commands WHERE name = ?", name)

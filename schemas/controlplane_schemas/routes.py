@@ -19,12 +19,14 @@ KEEPER_LINK = "keeper socket"
 """Stands for the exchange of events that never leave their node."""
 
 MANAGER_KEY = "manager"
+CONTROLLER_KEY = "controller"
 ALL_NODES_KEY = "all"
 
 MANAGER_QUEUE = "cplane.manager"
 """Exclusive: whoever holds it is the leader."""
+CONTROLLER_QUEUE = "cplane.controller"
 
-Role = Literal["user", "node", "manager"]
+Role = Literal["user", "node", "manager", "controller"]
 
 
 class Route(NamedTuple):
@@ -58,21 +60,31 @@ def _by_node(event: Mapping[str, Any]) -> str:
 _GROUPS = {
     Route(COMMANDS, ("user",), lambda _: MANAGER_KEY): """
         job.submit job.cancel job.signal job.wait job.show job.list output.locate
-        node.list node.remove cluster.status events.read""",
+        node.list node.remove cluster.status events.read topology.create topology.get topology.list""",
+    Route(COMMANDS, ("controller",), lambda _: MANAGER_KEY): """
+        topology.revise topology.close topology.note controller.register""",
+    Route(COMMANDS, ("user",), lambda _: CONTROLLER_KEY): "topo.drive topo.state topo.plan topo.get topo.watch",
+    Route(COMMANDS, ("user", "controller"), _by_node): """
+        device.check_state device.change_state device.launch device.subscribe device.unsubscribe device.exiting_received
+        device.dump_config device.get_properties device.set_properties device.count""",
+    Route(REPLIES, ("controller",), None): "reply.state reply.plan reply.properties reply.changes",
     Route(COMMANDS, ("user",), _by_node): "output.read input.write",
     Route(REPLIES, ("manager",), None): """
-        reply.accepted reply.job reply.detail reply.jobs reply.located reply.nodes reply.status reply.events""",
-    Route(REPLIES, ("node",), None): "reply.output reply.written",
-    Route(REPLIES, ("manager", "node"), None): "reply.error",
+        reply.accepted reply.job reply.detail reply.jobs reply.located reply.nodes reply.status reply.events
+        reply.topology reply.topologies""",
+    Route(REPLIES, ("node",), None): """
+        reply.output reply.written device.status device.state_change device.done device.counts device.properties""",
+    Route(REPLIES, ("manager", "node", "controller"), None): "reply.error",
     Route(ORDERS, ("manager",), None): "node.welcome node.rejected node.resync node.orders",
     Route(REPORTS, ("node",), _by_node): "node.hello node.report",
     Route(TRAFFIC, ("node",), None): """
         fence.part fence.done letter.receipt letter.answer rank.message rank.watch rank.modex
         name.publish name.lookup name.unpublish""",
     Route(EVENTS, ("manager",), lambda event: f"job.{event['job']}"): """
-        job.submitted job.started job.requeued job.ended job.element_failed step.init step.finalize step.abort""",
+        job.submitted job.started job.requeued job.ended job.element_failed step.init step.finalize step.abort
+        topology.command topology.done topology.failed""",
     Route(EVENTS, ("manager",), _by_node): "node.boot node.up node.unreachable node.shutdown node.removed",
-    Route(EVENTS, ("manager",), lambda _: MANAGER_KEY): "manager.boot manager.shutdown",
+    Route(EVENTS, ("manager",), lambda _: MANAGER_KEY): "manager.boot manager.shutdown controller.boot",
     Route(JOURNAL, ("manager",), lambda _: MANAGER_KEY): "journal.marker journal.entry",
     Route(KEEPER_LINK, ("node",), None): "keeper.hello keeper.report keeper.log keeper.orders keeper.bury keeper.ping",
 }

@@ -1,5 +1,6 @@
 """The device state machine, with FairMQ's names."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 UNDEFINED = "UNDEFINED"
@@ -43,3 +44,11 @@ FINAL = (EXITING, ERROR)
 
 def is_legal(state: str, transition: str) -> bool:
     return state not in FINAL if transition == ERROR_FOUND else state in TRANSITIONS[transition].sources
+
+
+def aggregate(states: Iterable[str]) -> str:
+    """Of the devices that are not ignored."""
+    distinct = set(states)
+    if ERROR in distinct:
+        return ERROR
+    return distinct.pop() if len(distinct) == 1 else MIXED if distinct else UNDEFINED

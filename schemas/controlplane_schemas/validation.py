@@ -15,7 +15,7 @@ from controlplane_schemas.limits import MAX_INTEGER
 from controlplane_schemas.routes import ROUTES
 from controlplane_schemas.wire import Event, InvalidEvent
 
-_SUBJECTS = ("jobs", "output", "system", "nodes", "bootstrap", "keeper")
+_SUBJECTS = ("jobs", "output", "system", "nodes", "bootstrap", "keeper", "devices", "topologies")
 _SCALARS = (str, int, types.NoneType)
 _FAULTS_SHOWN = 3
 

@@ -144,7 +144,9 @@ class Cluster:
         self.start("manager", "serve", *flags)
 
     def start_agent(self, name, *flags, cpus=4, env=None):
-        self.start(name, "agent", "--name", name, "--cpus", cpus, *(flags or self.as_self), env=env)
+        self.start(
+            name, "agent", "--name", name, "--cpus", cpus, "--address", "127.0.0.1", *(flags or self.as_self), env=env
+        )
 
     def log(self, name):
         return (self.home / f"{name}.log").read_text()

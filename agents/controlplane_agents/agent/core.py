@@ -8,7 +8,7 @@ from controlplane_schemas import causes
 from controlplane_schemas.events.keeper import KeeperHello, Network
 from controlplane_schemas.events.nodes import Directive, Orders, Work
 from controlplane_schemas.limits import MIB
-from controlplane_schemas.routes import node_key
+from controlplane_schemas.routes import REPLIES, ROUTES, node_key
 from controlplane_schemas.timing import HEARTBEAT_SECONDS
 from controlplane_schemas.trust import Forbidden, Trust, caller, may_act_on, speaks_for_node
 from controlplane_schemas.wire import Event, InvalidEvent, error_reply
@@ -250,7 +250,7 @@ class AgentCore:
                 self.holdings.note(owner, report)
         elif kind == "keeper.log":
             self._world.log("warning", "a keeper has a fault", owner=owner, cause=event["message"])
-        elif kind.startswith("reply.") and to:
+        elif ROUTES[kind].exchange == REPLIES and to:
             self._world.publish(event, to[0])
         elif to and self.holdings.owners.get(event.get("launch")) == owner:
             self._world.publish({**event, "node": self._spec.name}, *map(node_key, to))

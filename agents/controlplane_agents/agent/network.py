@@ -8,7 +8,7 @@ import psutil
 
 from controlplane_schemas.events.keeper import Network
 
-LOCAL_ONLY: Network = {"address": "127.0.0.1", "interface": "lo", "chosen": False, "ports": None}
+LOCAL_ONLY: Network = {"address": "127.0.0.1", "bind": "127.0.0.1", "interface": "lo", "chosen": False, "ports": None}
 
 
 def _addresses() -> list[tuple[str, str]]:
@@ -42,7 +42,7 @@ def find_network(address: str | None, interface: str | None, ports: list[int] | 
         own = next((ip for ip, name in known if name == interface), None)
         if own is None:
             raise ValueError(f"--interface: {interface} is not up with an IPv4 address; this machine has {have}")
-        return {"address": address or own, "interface": interface, "chosen": True, "ports": ports}
+        return {"address": address or own, "bind": own, "interface": interface, "chosen": True, "ports": ports}
     if address:
         try:
             resolved = socket.gethostbyname(address)
@@ -52,8 +52,8 @@ def find_network(address: str | None, interface: str | None, ports: list[int] | 
         if interface is None:
             remedy = "if it is forwarded to here, name the interface too"
             raise ValueError(f"--address: {address} is not this machine's, which has {have}; {remedy}")
-        return {"address": address, "interface": interface, "chosen": True, "ports": ports}
+        return {"address": address, "bind": resolved, "interface": interface, "chosen": True, "ports": ports}
     # On the broker's own machine, the route to it says nothing.
     choices = (_source_toward(broker_host), *(ip for ip, _ in known))
     best = next((ip for ip in choices if ip and not _is_loopback(ip)), LOCAL_ONLY["address"])
-    return {"address": best, "interface": dict(known).get(best), "chosen": False, "ports": ports}
+    return {"address": best, "bind": best, "interface": dict(known).get(best), "chosen": False, "ports": ports}

@@ -117,6 +117,8 @@ class NativeSession:
         self._hub.lookup(map_name(_number(request, "step")), wait, reply)
 
     def _on_spawn(self, request: dict[str, Any], reply: Reply) -> None:
+        if self._layout.step and not self._layout.origin:
+            raise ValueError("a device cannot spawn; add to its topology instead")
         argv, cwd = [str(word) for word in request["argv"]], request["cwd"] and str(request["cwd"])
         tasks = _number(request, "ntasks")
         self._bootstrap.spawn(self._rank, [{"argv": argv, "tasks": tasks}], cwd, {}, lambda step: reply(step=step))

@@ -7,6 +7,7 @@ import traceback
 from typing import Any
 
 from controlplane_agents.bootstrap.step import Bootstrap
+from controlplane_agents.devices.proxy import Proxy
 from controlplane_agents.keeper.children import Children
 from controlplane_agents.keeper.estate import Estate
 from controlplane_agents.keeper.part import Part
@@ -17,6 +18,7 @@ from controlplane_agents.keeper.scratch import Scratch
 from controlplane_agents.keeper.services import Services
 from controlplane_agents.keeper.streams import Streams
 from controlplane_agents.keeper.sweeper import Sweeper
+from controlplane_agents.keeper.topology_part import TopologyPart
 from controlplane_agents.runtime.link import Link
 from controlplane_schemas import wire
 from controlplane_schemas.events.fields import Cause
@@ -26,6 +28,7 @@ from controlplane_schemas.events.nodes import Launch, PartReport
 _ANSWER_FENCES_SECONDS = 600.0
 _BATCH_SECONDS = 0.01
 _REPORTS_AN_EVENT = 500
+AnyPart = Part | TopologyPart
 
 
 def _machine() -> str:
@@ -52,21 +55,22 @@ class Keeper:
             {},
             self._transmit,
             self._on_change,
+            lambda _: None,
             self._fail_job,
         )
         self._link: Link | None = None
-        self._parts: dict[int, Part] = {}
-        self._slots: dict[int, list[Part]] = {}
+        self._parts: dict[int, AnyPart] = {}
+        self._slots: dict[int, list[AnyPart]] = {}
         """The parts that have not ended, in the order in which they run."""
-        self._changed: dict[int, Part] = {}
-        self._unreported: dict[int, Part] = {}
+        self._changed: dict[int, AnyPart] = {}
+        self._unreported: dict[int, AnyPart] = {}
         self._flush_timer: asyncio.TimerHandle | None = None
         self._wake = asyncio.Event()
 
     async def run(self, listener: socket.socket) -> None:
         """Serve one agent after another. Return when there is none, and nothing is running."""
         listener.setblocking(False)
-        ranks = await serve_ranks(self._estate.token, self._running_bootstrap)
+        ranks = await serve_ranks(self._estate.token, self)
         while connection := await self._next_agent(listener):
             _, link = await self._loop.create_unix_connection(lambda: Link(self._receive), sock=connection)
             self._link = link
@@ -118,14 +122,34 @@ class Keeper:
                     self._flush()
                     link.send(event)
                 case "fence.part" | "fence.done":
-                    if part := self._parts.get(event["launch"]):
+                    if isinstance(part := self._parts.get(event["launch"]), Part):
                         part.wireup.bootstrap.receive(event)
+                case kind if kind.startswith("device."):
+                    self._serve_devices(event, envelope["to"], link)
                 case _ if hub := self._services.hubs.get(event.get("launch")):
                     hub.receive(event)
 
-    def _running_bootstrap(self, launch: int) -> Bootstrap | None:
-        part = self._parts.get(launch)
-        return part.wireup.bootstrap if part and part.phase == "running" else None
+    def _serve_devices(self, request: Any, to: list[str], link: Link) -> None:
+        def reply(event: wire.Event) -> None:
+            (self._link or link).relay(event, to=to)  # A subscription outlives the agent that brought it.
+
+        part = self._parts.get(request["allocation"])
+        if isinstance(part, TopologyPart) and part.phase == "running":
+            part.group.serve(request, to[0], reply)
+        else:
+            reply(wire.error_reply(request["id"], "not_ready", "it does not run this topology"))
+
+    def _device(self, launch: int) -> tuple[TopologyPart, int, Part] | None:
+        topologies = (part for chain in self._slots.values() if isinstance(part := chain[0], TopologyPart))
+        return next(((each, *each.children[launch]) for each in topologies if launch in each.children), None)
+
+    def device_of(self, launch: int) -> Proxy | None:
+        found = self._device(launch)
+        return found[0].group.proxies.get(found[1]) if found else None
+
+    def bootstrap_of(self, launch: int) -> Bootstrap | None:
+        part = self._parts.get(launch) or (self._device(launch) or (None,))[-1]
+        return part.wireup.bootstrap if isinstance(part, Part) and part.phase == "running" else None
 
     def _fail_job(self, allocation: int, cause: Cause) -> None:
         running = (part for part in self._parts.values() if part.allocation == allocation and part.phase == "running")
@@ -138,7 +162,8 @@ class Keeper:
         if work := orders.get("work"):
             for launch in work["launches"]:
                 if launch["id"] not in self._parts and launch["id"] not in self._estate.reports:
-                    part = self._parts[launch["id"]] = Part(
+                    kind = TopologyPart if launch.get("topology") else Part
+                    part = self._parts[launch["id"]] = kind(
                         self._services, orders["cluster"], work, launch, orders["network"]
                     )
                     self._slots.setdefault(part.slot, []).append(part)
@@ -156,7 +181,7 @@ class Keeper:
 
     def _tell_parent(self, launch: Launch) -> None:
         origin = launch.get("origin")
-        parent = self._running_bootstrap(origin["launch"]) if origin else None
+        parent = self.bootstrap_of(origin["launch"]) if origin else None
         if origin and parent and launch["nodes"][0] == self._services.node:
             parent.spawned(origin["number"], launch["step"])
 

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from controlplane_agents.keeper.spool import SpoolFull, SpoolWriter
+from controlplane_schemas.frames import STDERR
 from controlplane_schemas.limits import KIB, MIB
 
 _READ_BYTES = 256 * KIB
+_TAIL_BYTES = 500
 _WINDOW_BYTES = 8 * MIB
 _READER_GONE_SECONDS = 60.0
 
@@ -25,6 +27,8 @@ class Output:
     def __init__(self, spool: SpoolWriter, paced: bool, on_growth: Callable[[], None]) -> None:
         self.spool = spool
         self.users = 0
+        self.last_errors: dict[int, bytes] = {}
+        """By step: the end of its stderr."""
         self._paced = paced
         self._on_growth = on_growth
         self._loop = asyncio.get_running_loop()
@@ -58,6 +62,10 @@ class Output:
         return len(data)
 
     def write(self, source: Source, data: bytes) -> None:
+        if source.stream == STDERR:
+            self.last_errors[source.step] = (self.last_errors.get(source.step, b"") + data[-_TAIL_BYTES:])[
+                -_TAIL_BYTES:
+            ]
         if self._full:
             return
         try:

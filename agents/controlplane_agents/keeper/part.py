@@ -142,6 +142,8 @@ class Part:
             rank, error = failure
             self._exit_codes[rank] = error.exit_code
             self.fail(self._rank_failure(error.reason, error.exit_code, rank, str(error)))
+        elif self._alive:
+            self._services.spawned(self.id)
         self._finish_if_over()
 
     def _adopt(self, task: Started) -> None:
@@ -239,7 +241,7 @@ class Part:
         if (new := directive.get("signal_count", 0) - self._signals_taken) > 0:
             self._signals_taken += new
             for number in directive.get("signals", [])[-new:]:
-                self._signal_groups(number)
+                self.signal_groups(number)
         if "stop" in directive:
             self._stop(directive["stop"], directive.get("grace", GRACE_SECONDS))
 
@@ -257,7 +259,7 @@ class Part:
         self._kill_at = self._loop.time() + (0 if number == signal.SIGKILL else grace)
         if self._alive or self._spawning == "busy" or self._services.children.has_orphans():
             for each in (number, signal.SIGCONT):  # A stopped process would not see the first.
-                self._signal_groups(each)
+                self.signal_groups(each)
                 self._services.sweeper.signal_others(self.id, each)
         if number != signal.SIGKILL:
             self._set_timer("kill", grace, partial(self._stop, signal.SIGKILL, 0))
@@ -266,7 +268,7 @@ class Part:
         elif self._doomed:
             self._finish_if_over()
 
-    def _signal_groups(self, number: int) -> None:
+    def signal_groups(self, number: int) -> None:
         if self.phase == "queued" or self._spawning != "done":
             self._early_signals.append(number)
         for pid in self._alive:

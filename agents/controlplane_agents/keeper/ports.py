@@ -1,33 +1,42 @@
-"""Free ports for rank 0 to listen on."""
+"""Free ports for ranks and devices to listen on."""
 
-import contextlib
 import random
 import socket
 from collections.abc import Iterable
 
-from controlplane_agents.keeper.diagnosis import StartError
+from controlplane_agents.keeper.diagnosis import StartError, shortage
 from controlplane_schemas.causes import CLUSTER_FAULT
 
-_TRIES = 200
+_TRIES = 2000
 
 
 class Ports:
-    """A port cannot be held open for a program, so this only keeps from giving one out twice."""
-
     def __init__(self) -> None:
         self.given: set[int] = set()
 
-    def take(self, allowed: list[int] | None) -> int:
-        # Outside a range, the kernel chooses. It keeps bound ports apart from those of outgoing connections.
+    def hold(self, allowed: list[int] | None) -> socket.socket:
+        """A socket that keeps its port from everyone but a listener with SO_REUSEADDR, such as ZeroMQ."""
         span = range(allowed[0], allowed[1] + 1) if allowed else range(1)
-        choices: Iterable[int] = random.sample(span, min(len(span), 10 * _TRIES)) if allowed else [0] * _TRIES
+        choices: Iterable[int] = random.sample(span, min(len(span), _TRIES)) if allowed else [0] * _TRIES
         for choice in choices:
-            with contextlib.suppress(OSError), socket.socket() as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, choice > 0)
-                probe.bind(("", choice))
-                port: int = probe.getsockname()[1]
-                if port not in self.given:
-                    self.given.add(port)
-                    return port
+            try:
+                holder = socket.socket()
+            except OSError as error:
+                raise shortage(error) from None
+            try:
+                holder.bind(("", choice))
+                if holder.getsockname()[1] not in self.given:
+                    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                    return holder
+            except OSError:
+                pass
+            holder.close()
         where = f" from {span[0]} to {span[-1]}; widen its agent's --port-range" if allowed else ""
         raise StartError("node_exhausted", CLUSTER_FAULT, f"found no free port{where}")
+
+    def take(self, allowed: list[int] | None) -> int:
+        """For a program that may not set SO_REUSEADDR, so this only keeps from giving the port out twice."""
+        with self.hold(allowed) as holder:
+            port: int = holder.getsockname()[1]
+        self.given.add(port)
+        return port

@@ -1,27 +1,35 @@
-"""The socket at which ranks that call `controlplane.bootstrap()` reach their keeper."""
+"""The socket at which Python ranks and devices reach their keeper."""
 
 import asyncio
 import os
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 from controlplane_agents.bootstrap.mail import MAX_UNREAD_BYTES
 from controlplane_agents.bootstrap.native import NativeSession
 from controlplane_agents.bootstrap.step import Bootstrap
+from controlplane_agents.devices.proxy import Proxy
 from controlplane_agents.runtime.link import Link
 from controlplane_agents.runtime.sockets import peer_uid, rank_address
 from controlplane_schemas import wire
 
-Finder = Callable[[int], Bootstrap | None]
-"""From a launch to its bootstrap, if it is running."""
+
+class Directory(Protocol):
+    """Of the launches that are running."""
+
+    def bootstrap_of(self, launch: int) -> Bootstrap | None: ...
+
+    def device_of(self, launch: int) -> Proxy | None: ...
 
 
 class _Connection(Link):
-    def __init__(self, find: Finder) -> None:
+    def __init__(self, directory: Directory) -> None:
         super().__init__(lambda _, body: self._take(body))
-        self._find = find
-        self._session: NativeSession | None = None
-        self._overflow: Callable[[], None] = lambda: None
+        self._directory = directory
+        self._handle: Callable[[dict[str, Any]], None] = self._begin
+        self._on_close: Callable[[], None] = lambda: None
+        self._on_overflow: Callable[[], None] = lambda: None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -30,8 +38,7 @@ class _Connection(Link):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        if self._session:
-            self._session.close()
+        self._on_close()
 
     def _take(self, body: bytes) -> None:
         try:
@@ -40,19 +47,26 @@ class _Connection(Link):
             self._refuse(None, str(fault))
             return
         for request in requests:
-            if self._session or self._begin(request):
-                assert self._session
-                self._session.take(request)
+            self._handle(request)
 
-    def _begin(self, request: dict[str, Any]) -> bool:
+    def _begin(self, request: dict[str, Any]) -> None:
         launch, rank = request.get("launch"), request.get("rank")
-        bootstrap = self._find(launch) if isinstance(launch, int) else None
+        launch = launch if isinstance(launch, int) else -1
+        if request.get("op") == "device":
+            proxy = self._directory.device_of(launch)
+            if proxy and proxy.attach(self._send_now):
+                self._handle = partial(proxy.hear, self._send_now)
+            else:
+                self.close()
+            return
+        bootstrap = self._directory.bootstrap_of(launch)
         if bootstrap is None or not isinstance(rank, int) or rank not in bootstrap.layout.ranks:
             self._refuse(request.get("id"), "its keeper runs no such rank")
-            return False
-        self._session = NativeSession(bootstrap, rank, self._send_now)
-        self._overflow = lambda: bootstrap.hub.overflow((bootstrap.layout.step, rank))
-        return True
+            return
+        session = NativeSession(bootstrap, rank, self._send_now)
+        self._handle, self._on_close = session.take, session.close
+        self._on_overflow = partial(bootstrap.hub.overflow, (bootstrap.layout.step, rank))
+        session.take(request)
 
     def _refuse(self, request_id: object, message: str) -> None:
         self.send({"id": request_id, "outcome": "invalid", "message": message})
@@ -61,11 +75,10 @@ class _Connection(Link):
     def _send_now(self, message: dict[str, Any]) -> None:
         self.relay(message)
         if self.transport.get_write_buffer_size() > MAX_UNREAD_BYTES:
-            self._overflow()
+            self._on_overflow()
             self.transport.abort()
 
 
-async def serve_ranks(token: str, find: Finder) -> asyncio.Server:
-    return await asyncio.get_running_loop().create_unix_server(
-        lambda: _Connection(find), rank_address(token), backlog=4096
-    )
+async def serve_ranks(token: str, directory: Directory) -> asyncio.Server:
+    loop = asyncio.get_running_loop()
+    return await loop.create_unix_server(partial(_Connection, directory), rank_address(token), backlog=4096)

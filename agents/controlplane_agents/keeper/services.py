@@ -37,5 +37,7 @@ class Services(NamedTuple):
     transmit: Transmit
     changed: Callable[[int], None]
     """Tells of news about a launch."""
+    spawned: Callable[[int], None]
+    """Tells that its processes have been started."""
     fail_job: Callable[[int, Cause], None]
     """Through any part of an allocation that is running."""

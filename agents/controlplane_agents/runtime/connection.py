@@ -8,11 +8,12 @@ from typing import Any
 
 import structlog
 
-from controlplane_schemas.bus import AccessRefused, Bus, BusError, Connect, NotDeclared
+from controlplane_schemas.bus import AccessRefused, Bus, BusError, Connect, NotDeclared, QueueTaken
 
 FIRST_CONNECT_SECONDS = 30.0
 _SHORTEST_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
+_STANDBY_POLL_SECONDS = 0.2
 
 
 class Fatal(Exception):
@@ -67,6 +68,27 @@ async def stay_connected(
                 (log.info if isinstance(error, NotDeclared) else log.warning)("retrying", cause=last_cause)
         await first_of(asyncio.sleep(random.uniform(pause / 2, pause)), stopping.wait())
         pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+async def lead_or_stand_by(
+    component: str, connect: Connect, serve: Callable[[Bus], Awaitable[None]], stopping: asyncio.Event
+) -> None:
+    """The same for a component of which one leads: `serve` raises QueueTaken while another does."""
+    standing_by = False
+
+    async def attempt(bus: Bus) -> None:
+        nonlocal standing_by
+        was_standing_by, standing_by = standing_by, False
+        try:
+            await serve(bus)
+        except QueueTaken:
+            standing_by = True
+            if not was_standing_by:
+                structlog.get_logger(component=component).info(f"standing by: another {component} leads")
+
+    while not stopping.is_set():
+        await stay_connected(component, connect, attempt, stopping)
+        await first_of(asyncio.sleep(_STANDBY_POLL_SECONDS), stopping.wait())
 
 
 async def _connected(connect: Connect) -> Bus:

@@ -27,6 +27,8 @@ class Delivery(NamedTuple):
 class Port:
     def __init__(self, bus: Bus, component: str, on_invalid: Callable[[], None] = lambda: None) -> None:
         self.bus = bus
+        self.reply_to: str | None = None
+        """Goes with each command that it sends."""
         self._log = structlog.get_logger(component=component)
         self._on_invalid = on_invalid
         self._outbox: dict[tuple[str, tuple[str, ...]], list[Event]] = {}
@@ -49,7 +51,7 @@ class Port:
         outbox, self._outbox = self._outbox, {}
         for (exchange, keys), events in outbox.items():
             for body in wire.encode(events):
-                self.bus.publish(exchange, keys, body)
+                self.bus.publish(exchange, keys, body, self.reply_to if exchange == routes.COMMANDS else None)
 
     def _receive(self, message: Message, handle: Callable[[Delivery], None]) -> None:
         reply_key = _reply_key(message)

@@ -28,6 +28,8 @@ class Network(TypedDict):
     """How peers on other machines reach this node's ranks."""
 
     address: str
+    bind: str
+    """The interface's own address. It differs if `address` is a name, or is forwarded to here."""
     interface: str | None
     chosen: bool
     """By the operator, so every library is told to keep to it."""

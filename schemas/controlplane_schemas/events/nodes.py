@@ -21,6 +21,7 @@ from controlplane_schemas.events.fields import (
     Token,
 )
 from controlplane_schemas.events.jobs import JobSpec, Programs
+from controlplane_schemas.events.members import Assignment
 from controlplane_schemas.trust import Trust
 
 
@@ -35,6 +36,9 @@ class Directive(TypedDict):
     signal_count: NotRequired[Natural]
     signals: NotRequired[list[int]]
     """The latest of the `signal_count` signals sent so far."""
+    revision: NotRequired[Natural]
+    """Of its devices, if it is a topology."""
+    assignment: NotRequired[Assignment]
 
 
 class Spawn(TypedDict):
@@ -76,6 +80,7 @@ class Launch(TypedDict):
     nodes: list[str]
     counts: list[int]
     origin: NotRequired[Origin]
+    topology: NotRequired[bool]
     directive: NotRequired[Directive]
 
 

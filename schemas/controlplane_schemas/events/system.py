@@ -77,6 +77,10 @@ NoticeType = Literal[
     "step.init",
     "step.finalize",
     "step.abort",
+    "topology.command",
+    "topology.done",
+    "topology.failed",
+    "controller.boot",
     "node.boot",
     "node.up",
     "node.unreachable",
@@ -93,6 +97,9 @@ class NoticeDetails(TypedDict, total=False):
     step: int
     rank: int
     owner: str
+    topology: str
+    command: str
+    user: str
     state: JobState
     reason: str
     exit_code: int

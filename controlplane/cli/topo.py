@@ -1,0 +1,221 @@
+"""`topo`."""
+
+import argparse
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from controlplane.cli.logs import print_output
+from controlplane.cli.parsing import Parser, checked, client_for
+from controlplane.cli.terminal import print_json, print_json_list, print_table, printable, say, tally
+from controlplane.client.client import Client
+from controlplane.client.topologies import OperationFailed, Topologies, TopologyInfo, TopologyState, UpdatePlan
+from controlplane.errors import UsageError
+from controlplane.units import parse_assignment, parse_time
+from controlplane_schemas.limits import MAX_SECONDS
+
+_PATHS_SHOWN = 10
+_ACTIONS = {
+    "check": ("FILE", "var draw", "validate and expand a file, without starting anything"),
+    "up": ("FILE", "var up timeout", "launch it; its devices rest in IDLE"),
+    "configure": ("NAME", "select timeout", "take devices to READY"),
+    "start": ("NAME", "select timeout", "take devices to RUNNING"),
+    "stop": ("NAME", "select timeout", "stop the sources, let the rest drain, and stop those"),
+    "reset": ("NAME", "select timeout", "take devices back to IDLE"),
+    "restart": ("NAME", "select timeout", "start failed devices anew, and bring them level with the others"),
+    "transition": ("NAME TRANSITION", "select timeout", "make one transition"),
+    "update": ("NAME FILE", "var dry timeout", "change it to a new file, leaving unchanged devices alone"),
+    "down": ("NAME", "timeout", "end it"),
+    "state": ("NAME", "select watch", "print the state of each device"),
+    "get": ("NAME [KEY]", "select", "print properties"),
+    "set": ("NAME K=V...", "select", "set properties"),
+    "logs": ("NAME", "select follow", "print the devices' output"),
+    "list": ("", "", "list the topologies that are up"),
+}
+
+
+def _parser(action: str) -> Parser:
+    operands, flags, summary = _ACTIONS[action]
+    parser = Parser(f"topo {action}", f"{summary[0].upper()}{summary[1:]}.")
+    add, wanted = parser.add_argument, flags.split()
+    for operand in operands.split():
+        repeats: dict[str, Any] = {"nargs": "?"} if "[" in operand else {"nargs": "+"} if "..." in operand else {}
+        add(re.sub(r"\W", "", operand).lower(), metavar=operand.strip("[]."), **repeats)
+    if "select" in wanted:
+        add("--select", metavar="REGEX", help="only the devices whose whole path matches")
+    if "timeout" in wanted:
+        add("--timeout", type=checked(parse_time), default="30s", metavar="TIME", help="for all steps (default: 30s)")
+    if "var" in wanted:
+        add("--var", type=checked(parse_assignment), action="append", default=[], metavar="K=V", help="set a variable")
+    if "draw" in wanted:
+        add("--draw", nargs="?", const="text", choices=("text", "dot"), help="print the graph")
+    if "up" in wanted:
+        add("--name", help="default: the one in the file")
+        add("--group", help="members of this Unix group may control it too")
+        add("-O", "--overcommit", action="store_true", help="run even with too few free CPUs")
+    if "dry" in wanted:
+        add("--dry-run", action="store_true", help="only say what would be interrupted")
+    if "watch" in wanted:
+        add("--watch", action="store_true", help="print each change; with --json, one object a line")
+    if "follow" in wanted:
+        add("-f", "--follow", action="store_true", help="go on until it is down")
+    else:
+        parser.add_json()
+    return parser
+
+
+def topo(words: list[str]) -> int:
+    at = 2 if words[:1] == ["--broker"] else int(bool(words) and words[0].startswith("--broker="))
+    action = "".join(words[at : at + 1])
+    if action not in _ACTIONS:
+        lines = [f"  {name + ' ' + operands:<28}{summary}" for name, (operands, _, summary) in _ACTIONS.items()]
+        if action not in ("-h", "--help"):
+            raise UsageError(f"`cplane topo` takes one of {', '.join(_ACTIONS)}")
+        print("\n".join(["usage: cplane topo ACTION ...", "", *lines]))
+        return 0
+    flags = _parser(action).parse_intermixed_args(words[:at] + words[at + 1 :])
+    flags.variables = {name: value for each in getattr(flags, "var", ()) for name, value in each.items()}
+    flags.timeout = getattr(flags, "timeout", 0) or MAX_SECONDS
+    if action == "check":
+        return _check(flags)
+    with client_for(flags) as client:
+        return _HANDLERS[action](client, flags) if action in _HANDLERS else _drive(client, action, flags)
+
+
+def _check(flags: argparse.Namespace) -> int:
+    from controlplane.topology.drawing import draw
+
+    name, members, notes = Topologies.check(flags.file, flags.variables)
+    for note in notes:
+        say(note)
+    cpus, links = sum(member["cpus"] for member in members), {each["link"] for m in members for each in m["sockets"]}
+    if flags.json:
+        print_json({"name": name, "tasks": len(members), "cpus": cpus, "notes": notes, "devices": members})
+    elif flags.draw:
+        print("\n".join(map(printable, draw(members, flags.draw).splitlines())))
+    else:
+        print(printable(f"{name}: {len(members):,} tasks, {cpus:,} CPUs, {len(links):,} links"))
+    return 0
+
+
+def _info_json(info: TopologyInfo) -> dict[str, Any]:
+    return {**info._asdict(), "last_command": info.last_command and info.last_command._asdict()}
+
+
+def _state_json(state: TopologyState) -> dict[str, Any]:
+    devices = [device._asdict() for device in state.devices]
+    return {**_info_json(state.info), "state": state.state, "devices": devices, "undelivered": state.undelivered}
+
+
+def _summary(state: TopologyState) -> str:
+    counts = Counter("ignored" if device.ignored else device.state for device in state.devices)
+    return printable(f"{state.info.name}: {state.state} ({tally(counts)})")
+
+
+def _some(paths: list[str]) -> str:
+    more = len(paths) - _PATHS_SHOWN
+    return ", ".join(paths[:_PATHS_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def _plan_lines(plan: UpdatePlan) -> list[str]:
+    effects = (("interrupts", plan.changed), ("removes", plan.removed), ("adds", plan.added))
+    return [f"the update {verb} {_some(paths)}" for verb, paths in effects if paths] or ["the update changes nothing"]
+
+
+def _drive(client: Client, action: str, flags: argparse.Namespace) -> int:
+    if action == "up":
+        topology = client.topologies.create(flags.file, flags.name, flags.group, flags.variables, flags.overcommit)
+    else:
+        topology = client.topologies[flags.name]
+    if action == "update" and flags.dry_run:
+        plan = topology.plan(flags.file, flags.variables)
+        print_json(plan._asdict()) if flags.json else print("\n".join(map(printable, _plan_lines(plan))))
+        return 0
+    try:
+        if action == "update":
+            state = topology.update(
+                flags.file, flags.variables, flags.timeout, lambda p: say("\n".join(_plan_lines(p)))
+            )
+        elif action == "transition":
+            state = topology.transition(flags.transition, flags.select, flags.timeout)
+        else:
+            state = topology.drive(action, getattr(flags, "select", None), flags.timeout)
+    except OperationFailed as failure:
+        if flags.json:
+            print_json(_state_json(failure.state))
+        say(f"{failure}\nthe topology is still up; see `cplane topo state` and `cplane topo logs`")
+        return 1
+    for link, count in state.undelivered.items():
+        say(f"{count:,} messages on {link} were sent and not received")
+    if state.remark:
+        say(state.remark)
+    print_json(_state_json(state)) if flags.json else print(_summary(state))
+    return 0
+
+
+def _state(client: Client, flags: argparse.Namespace) -> int:
+    topology = client.topologies[flags.name]
+    state = topology.state(flags.select)
+    if flags.watch:
+        paths = {device.path for device in state.devices}
+        for change in (each for each in topology.watch() if each.path in paths or not flags.select):
+            line = printable(f"{change.path}: {change.last} -> {change.current}  {change.reason}".rstrip())
+            print_json(change._asdict()) if flags.json else print(line)
+            sys.stdout.flush()
+    elif flags.json:
+        print_json(_state_json(state))
+    else:
+        print(_summary(state))
+        rows = ((d.path, d.state + " (ignored)" * d.ignored, d.node, d.reason) for d in state.devices)
+        print_table(("PATH", "STATE", "NODE", "REASON"), rows)
+    return 0
+
+
+def _get(client: Client, flags: argparse.Namespace) -> int:
+    found = client.topologies[flags.name].get(flags.key, flags.select)
+    if flags.json:
+        print_json(found)
+    elif flags.key and not found:
+        say(f"no device has the property {flags.key}")
+    else:
+        print_table(("PATH", "KEY", "VALUE"), ((path, *pair) for path, own in found.items() for pair in own.items()))
+    return int(bool(flags.key) and not found)
+
+
+def _set(client: Client, flags: argparse.Namespace) -> int:
+    changes = {name: value for text in flags.kv for name, value in parse_assignment(text).items()}
+    client.topologies[flags.name].set(changes, flags.select)
+    return 0
+
+
+def _logs(client: Client, flags: argparse.Namespace) -> int:
+    job, paths = client.topologies[flags.name].paths(flags.select)
+    return print_output(
+        client.session, job, None, flags.follow, True, lambda step: paths.get(step, "" if flags.select else f"#{step}")
+    )
+
+
+def _list(client: Client, flags: argparse.Namespace) -> int:
+    if flags.json:
+        print_json_list(map(_info_json, client.topologies))
+        return 0
+    rows = []
+    for info in client.topologies:
+        last = info.last_command
+        ending = last and {True: "", False: ", failed", None: ", under way"}[last.ok]
+        rows.append(
+            (info.name, info.job, info.owner, info.tasks, f"{last.command} by {last.user}{ending}" if last else "-")
+        )
+    print_table(("NAME", "JOB", "OWNER", "DEVICES", "LAST COMMAND"), rows)
+    return 0
+
+
+_HANDLERS: dict[str, Callable[[Client, argparse.Namespace], int]] = {
+    "state": _state,
+    "get": _get,
+    "set": _set,
+    "logs": _logs,
+    "list": _list,
+}

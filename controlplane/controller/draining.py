@@ -1,0 +1,106 @@
+"""Stops a pipeline from its sources down, so that what is on its way arrives."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Collection
+from typing import NamedTuple
+
+from controlplane.controller.driving import Driver, Failure
+from controlplane.controller.judging import counted_links, inputs, outputs, stop_order
+from controlplane.controller.topology import Topology
+from controlplane_agents.devices.controlled import QUIET_SECONDS
+from controlplane_schemas.states import RUNNING, UNDEFINED
+
+_SHARE_FOR_DRAINING = 0.7
+_STALL_SECONDS = 2.0
+_POLL_SECONDS = 0.005
+_LONGEST_POLL_SECONDS = 0.1
+
+
+class _Tally(NamedTuple):
+    on_the_way: dict[str, int]
+    """For the links whose devices have all counted since the same moment."""
+    idle: bool
+
+
+async def _count(topology: Topology, links: set[str]) -> _Tally:
+    involved = [n for n, member in topology.members.items() if any(each["link"] in links for each in member["sockets"])]
+    replies = await topology.ask({"type": "device.count", "links": sorted(links)}, involved, 2) if links else []
+    balance: Counter[str] = Counter()
+    since: dict[str, set[str]] = {}
+    for reply in replies:
+        balance.update(reply["sent"])
+        balance.subtract(reply["received"])
+        for link, moment in reply["since"].items():
+            since.setdefault(link, set()).add(moment)
+    absent = [topology.members[n] for n in involved if topology.nodes[n] in topology.silent | topology.lost]
+    unknown = {socket["link"] for member in absent for socket in member["sockets"]}
+    exact = {link for link, moments in since.items() if len(moments) == 1 and "" not in moments} - unknown
+    return _Tally({link: max(0, balance[link]) for link in exact}, all(reply["idle"] for reply in replies))
+
+
+async def _await_arrival(topology: Topology, links: set[str], until: float) -> set[str]:
+    """Wait until all that was sent has been received, or never will be. Returns the links that could be counted."""
+    last, moved_at, pause = None, time.time(), _POLL_SECONDS
+    while True:
+        tally = await _count(topology, links)
+        if tally.on_the_way != last or not tally.idle:
+            last, moved_at = tally.on_the_way, time.time()
+        if not any(tally.on_the_way.values()) or time.time() >= min(until, moved_at + _STALL_SECONDS):
+            return set(tally.on_the_way)
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, _LONGEST_POLL_SECONDS)
+
+
+async def _stop_layer(driver: Driver, layer: list[int], counted: set[str], until: float) -> None:
+    topology, members = driver.topology, driver.topology.members
+    still_fed = {link for n, state in topology.states.items() if state == RUNNING for link in outputs(members[n])}
+    links = {link for number in layer for link in inputs(members[number])}
+    exact = await _await_arrival(topology, links & counted - still_fed, until)
+    by_mode: dict[str, list[int]] = {}
+    for number in layer:
+        member = members[number]
+        if not inputs(member):
+            mode = "after_message" if member["sockets"] and not outputs(member) else "now"
+        else:
+            mode = "after_message" if inputs(member) <= exact or inputs(member) & still_fed else "when_quiet"
+        by_mode.setdefault(mode, []).append(number)
+    if any(not inputs(members[number]) for number in by_mode.get("after_message", ())):
+        await asyncio.sleep(QUIET_SECONDS)  # Pair sockets have no direction, so all that can be done is to wait.
+    for mode, group in by_mode.items():
+        if mode != "now":
+            await _ask_gently(driver, group, mode, until)
+        await driver.transition("STOP", group, mode="now")
+
+
+async def _ask_gently(driver: Driver, group: list[int], mode: str, until: float) -> None:
+    topology = driver.topology
+    request = {"type": "device.change_state", "transition": "STOP", "mode": mode, "operation": driver.operation}
+    while (left := until - time.time()) > 0 and (group := [n for n in group if topology.states[n] == RUNNING]):
+        await topology.ask({**request, "timeout": left, "hold": min(1.0, left)}, group, min(1.0, left) + 0.5)
+
+
+async def stop(driver: Driver, devices: Collection[int]) -> dict[str, int]:
+    """Returns, for each link on which messages were left undelivered, how many."""
+    topology, until = driver.topology, time.time() + driver.left * _SHARE_FOR_DRAINING
+    healthy, counted = driver.healthy(devices), counted_links(topology.members)
+    running = [number for number in healthy if topology.states[number] == RUNNING]
+    failure: Failure | None = None
+    for layer in stop_order(topology.members, running):
+        # One that will not stop must not keep those after it running, so it does not get all of the time.
+        final, driver.deadline = (
+            driver.deadline,
+            max(until, time.time()) + (driver.deadline - max(until, time.time())) / 2,
+        )
+        try:
+            await _stop_layer(driver, layer, counted, until)
+        except Failure as error:
+            failure = failure or error
+        finally:
+            driver.deadline = final
+    if failure:
+        raise failure
+    await driver.transition("STOP", [number for number in healthy if topology.states[number] == UNDEFINED], mode="now")
+    links = {link for number in devices for link in inputs(topology.members[number])} & counted
+    return {link: count for link, count in (await _count(topology, links)).on_the_way.items() if count}

@@ -1,0 +1,88 @@
+"""The device controller's shell."""
+
+import asyncio
+import socket
+from typing import Any
+
+import structlog
+
+from controlplane.controller.caller import Caller
+from controlplane.controller.desk import Desk
+from controlplane.controller.topology import Topologies
+from controlplane.errors import Refused
+from controlplane_agents.runtime.connection import Fatal, first_of, lead_or_stand_by, until_lost
+from controlplane_agents.runtime.port import Delivery, Port
+from controlplane_schemas import routes
+from controlplane_schemas.bus import Bus, Connect
+from controlplane_schemas.trust import Forbidden, Trust, caller
+from controlplane_schemas.wire import error_reply
+
+
+class Controller:
+    def __init__(self, connect: Connect) -> None:
+        self.leading = asyncio.Event()
+        self._connect = connect
+        self._log = structlog.get_logger(component="controller")
+        self._stopping = asyncio.Event()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    async def run(self) -> None:
+        await lead_or_stand_by("controller", self._connect, self._serve, self._stopping)
+
+    async def _serve(self, bus: Bus) -> None:
+        port = Port(bus, "controller")
+        own, inbox = Caller(port), asyncio.Queue[Delivery]()
+
+        def receive(delivery: Delivery) -> None:
+            own.take(delivery.event) if "to" in delivery.event else inbox.put_nowait(delivery)
+
+        replies = (routes.REPLIES, routes.reply_key(bus.account, own.token))
+        await port.listen(routes.CONTROLLER_QUEUE, [(routes.COMMANDS, routes.CONTROLLER_KEY), replies], receive)
+        try:
+            await first_of(self._lead(port, own, inbox), until_lost(bus), self._stopping.wait())
+        finally:
+            self.leading.clear()
+
+    async def _lead(self, port: Port, own: Caller, inbox: "asyncio.Queue[Delivery]") -> None:
+        epoch = (await _insist(own, {"type": "controller.register", "host": socket.gethostname()}))["job"]
+        listing = await _insist(own, {"type": "topology.list"})
+        desk, tasks = Desk(Topologies(own, epoch)), set[asyncio.Task[None]]()
+        for record in listing["records"]:
+            if record["operation"] and "result" not in record["operation"]:
+                self._log.info("resuming", topology=record["name"], command=record["operation"]["verb"])
+                desk.resume(record["name"], record["operation"])
+        self._log.info("leading", epoch=epoch)
+        self.leading.set()
+        try:
+            while True:
+                task = asyncio.create_task(self._answer(port, desk, listing["trust"], await inbox.get()))
+                tasks.add(task)
+                task.add_done_callback(tasks.discard)
+        finally:
+            desk.close()
+            for task in tasks:
+                task.cancel()
+
+    async def _answer(self, port: Port, desk: Desk, trust: Trust, delivery: Delivery) -> None:
+        request = delivery.event
+        try:
+            if routes.key_of(request) != routes.CONTROLLER_KEY:
+                raise Forbidden(f"{request['type']} is not for the device controller")
+            reply = await desk.answer(caller(trust, delivery.account, delivery.acting_for), request)
+        except Forbidden as error:
+            reply = error_reply(request["id"], "forbidden", str(error))
+        except Refused as error:
+            reply = error_reply(request["id"], error.code, str(error))
+        except Exception as error:
+            self._log.exception("a request could not be handled", type=request["type"])
+            reply = error_reply(request["id"], "fault", f"the device controller failed: {error!r}; see its log")
+        port.reply(delivery, reply)
+
+
+async def _insist(own: Caller, request: dict[str, Any]) -> Any:
+    try:
+        return await own.call(request, float("inf"))
+    except Refused as error:
+        raise Fatal(str(error)) from None
