@@ -168,6 +168,9 @@ class Program:
 
     def _watch(self) -> None:
         self._process.wait()
+        if self.held and self._device:
+            with contextlib.suppress(psutil.Error):
+                self._device.kill()  # If only a wrapper has ended, opening the gate would let it run.
         with self.changed:
             self._hold_at = None
             self.changed.notify_all()
