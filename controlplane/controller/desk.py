@@ -20,7 +20,7 @@ from controlplane_schemas.timing import HOLD_SECONDS
 from controlplane_schemas.trust import may_act_on
 from controlplane_schemas.wire import Event, error_reply
 
-_RESUME_SECONDS = 10.0
+_RESUME_SECONDS = 3.0
 _REMEMBER_SECONDS = 120.0
 
 

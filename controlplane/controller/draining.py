@@ -14,6 +14,7 @@ from controlplane_schemas.states import RUNNING, UNDEFINED
 
 _SHARE_FOR_DRAINING = 0.7
 _STALL_SECONDS = 2.0
+_DEAD_END_SECONDS = 1.0
 _POLL_SECONDS = 0.005
 _LONGEST_POLL_SECONDS = 0.1
 
@@ -81,6 +82,16 @@ async def _ask_gently(driver: Driver, group: list[int], mode: str, until: float)
         await topology.ask({**request, "timeout": left, "hold": min(1.0, left)}, group, min(1.0, left) + 0.5)
 
 
+def _by_patience(topology: Topology, layer: list[int], until: float) -> list[tuple[list[int], float]]:
+    """A device whose output nobody takes may be blocked for good, so it is not waited for long."""
+    members = topology.members
+    wanted = {link for member in members.values() for link in inputs(member)}
+    taken = {link for number, state in topology.states.items() if state == RUNNING for link in inputs(members[number])}
+    dead_ends = {number for number in layer if outputs(members[number]) & wanted - taken}
+    groups = ((sorted(dead_ends), min(until, time.time() + _DEAD_END_SECONDS)), (sorted({*layer} - dead_ends), until))
+    return [(group, limit) for group, limit in groups if group]
+
+
 async def stop(driver: Driver, devices: Collection[int]) -> dict[str, int]:
     """Returns, for each link on which messages were left undelivered, how many."""
     topology, until = driver.topology, time.time() + driver.left * _SHARE_FOR_DRAINING
@@ -94,7 +105,8 @@ async def stop(driver: Driver, devices: Collection[int]) -> dict[str, int]:
             max(until, time.time()) + (driver.deadline - max(until, time.time())) / 2,
         )
         try:
-            await _stop_layer(driver, layer, counted, until)
+            for group, limit in _by_patience(topology, layer, until):
+                await _stop_layer(driver, group, counted, limit)
         except Failure as error:
             failure = failure or error
         finally:

@@ -96,6 +96,8 @@ class Driver:
                         pending.discard(number)
                     if outcome == "refused":
                         refused.append(number)
+            if topology.silent:
+                await topology.check_silent_nodes()
             pending = set(self.healthy(pending))
             if pending and time.time() >= halfway and not topology.verdict(self._abandoned | pending).fatal & pending:
                 self._abandoned |= {number for number in pending if topology.nodes[number] in topology.silent}

@@ -1,6 +1,7 @@
 """The controller's view of one topology: the manager's record, and what the nodes last said."""
 
 import asyncio
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -45,9 +46,24 @@ class Topology:
         self.unwired: dict[int, list[str]] = {}
         self.silent: set[str] = set()
         self._stamp = {name: self.record[name] for name in ("owner", "allocation", "revision")} | {"epoch": epoch}
+        self._mark_lost()
+
+    def _mark_lost(self) -> None:
         for number, node in self.nodes.items() if self.lost else ():
             if node in self.lost:
                 self.states[number], self.reasons[number] = ERROR, f"node {node} was lost"
+
+    async def check_silent_nodes(self) -> None:
+        """The manager may know that they are lost, or that the whole topology has ended."""
+        record = self.record
+        request = {"type": "topology.get", "name": record["name"], "known": [record["job"], record["revision"]]}
+        with contextlib.suppress(Silence):
+            found = await self.caller.call(request, _NODE_SECONDS)
+            if not found["live"] or found["record"]["job"] != record["job"]:
+                raise Refused("ended", f"its job has ended; see `cplane show {record['job']}`")
+            self.lost = set(found["lost"])
+            self.silent -= self.lost
+            self._mark_lost()
 
     def by_node(self, devices: Iterable[int]) -> dict[str, list[int]]:
         groups: dict[str, list[int]] = {}

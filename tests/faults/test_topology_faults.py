@@ -6,11 +6,12 @@ import pwd
 
 import amqp
 import pytest
+
+from controlplane.bus.address import parse_address
+from controlplane_schemas import routes, wire
 from support.broker import wait_until
 from support.cluster import Cluster, is_running
 from support.topologies import device, numbers, pipeline, running, states, up, wait_for_flow, write
-
-from controlplane_schemas import routes, wire
 
 
 @pytest.fixture
@@ -90,7 +91,7 @@ def test_a_node_that_joins_later_is_not_given_devices_and_none_at_all_is_refused
     file = write(tmp_path, device("a", "count = 2"))
     assert "needs 2 CPUs, and no node is available" in head.cplane("topo", "up", file).stderr
     head.start_agent("early")
-    head.wait_for_nodes("early")
+    wait_until(lambda: '"joined"' in head.log("early"), "the agent to join")
     head.kill("early")
     topology = head.client.topologies.create(file, None, None, None, False)
     for node in ("late", "early"):
@@ -106,7 +107,7 @@ def test_others_may_look_and_a_groups_members_may_control(cluster, broker, tmp_p
     def as_user(user, request):
         """The manager's account may say whom it acts for, as a gateway does."""
         with broker.channel() as channel:
-            return ask_as(channel, user, {**request, "name": name})
+            return ask_as(channel, parse_address(broker.url).account, user, {**request, "name": name})
 
     drive = {"type": "topo.drive", "verb": "configure", "timeout": 9, "devices": None}
     assert "is not an admin, or a member of" in as_user("bob", drive)["message"]
@@ -117,8 +118,8 @@ def test_others_may_look_and_a_groups_members_may_control(cluster, broker, tmp_p
     assert cluster.client.topologies[name].state().info.last_command.user == "nobody"
 
 
-def ask_as(channel, user, request):
-    account, token = channel.connection.authentication[0].username, os.urandom(4).hex()
+def ask_as(channel, account, user, request):
+    token = os.urandom(4).hex()
     queue = channel.queue_declare(exclusive=True).queue
     channel.queue_bind(queue, routes.REPLIES, routes.reply_key(account, token))
     body = next(wire.encode([{**request, "id": token}], **{"as": user}))

@@ -11,24 +11,15 @@ import pytest
 
 from controlplane import OperationFailed, Refused
 from support.broker import wait_until
-from support.cluster import is_running, read_when_written, running_cluster
+from support.cluster import is_running, read_when_written
 from support.topologies import EXAMPLE, device, numbers, pipeline, running, states, up, values, wait_for_flow, write
+
+NODES = ("node1", "node2", "node3")
 
 
 def ports_of(topology):
     addresses = (value for own in topology.get("chans").values() for key, value in own.items() if "address" in key)
     return {int(endpoint.rpartition(":")[2]) for address in addresses for endpoint in address.split(",")}
-
-
-@pytest.fixture(scope="module", params=["embedded", "rabbitmq"])
-def shared_cluster(request, tmp_path_factory):
-    broker = request.getfixturevalue("broker") if request.param == "rabbitmq" else None
-    if broker:
-        broker.clean()
-    with running_cluster(
-        tmp_path_factory.mktemp("home"), broker and broker.url, ["node1", "node2", "node3"]
-    ) as cluster:
-        yield cluster
 
 
 def test_the_example_delivers_every_message_once_in_20_cycles_and_leaves_nothing(cluster):
@@ -44,6 +35,7 @@ def test_the_example_delivers_every_message_once_in_20_cycles_and_leaves_nothing
         assert (count["sink"], total["sink"]) == (count["sampler"], sum(range(count["sampler"] + 1)))
         assert topology.reset().state == "IDLE"
     ports, job = ports_of(topology), topology.state().info.job
+    assert len(cluster.processes("pipeline.py")) == 5
     cluster.ok("topo", "down", "pipeline")
     assert (cluster.processes("pipeline.py"), cluster.json("topo", "list")) == ([], [])
     assert (cluster.job(job).state, cluster.client.status().cpus_used) == ("completed", 0)
@@ -210,7 +202,7 @@ def test_a_failed_member_costs_its_collection_until_too_few_are_left(cluster, tm
 def test_a_stuck_device_is_named_unless_the_topology_can_do_without_it(cluster, tmp_path):
     stuck = {"wait_in": "init_task", "gate": tmp_path / "go"}
     topology = up(cluster, tmp_path, device("fine"), device("slow", **stuck))
-    with pytest.raises(OperationFailed, match="time ran out at INIT TASK: slow on node. is INITIALIZING TASK$"):
+    with pytest.raises(OperationFailed, match=r"time ran out at INIT TASK: slow on node. is INITIALIZING TASK$"):
         topology.configure(timeout=1)
     optional = up(cluster, tmp_path, device("fine"), device("slow", "expendable = true", **stuck))
     state = optional.configure(timeout=2)
@@ -225,7 +217,7 @@ def test_one_command_runs_at_a_time_and_down_cuts_it_short(cluster, tmp_path):
         configuring = pool.submit(topology.configure)
         wait_until(lambda: topology.state().state == "INITIALIZING TASK", "it to get stuck")
         pid = numbers(topology, "pid")["slow"]
-        with pytest.raises(Refused, match="configure of .* is still under way"):
+        with pytest.raises(Refused, match=r"configure of .* is still under way"):
             topology.reset()
         assert "were killed" in topology.down(timeout=0.5).remark
         with pytest.raises(Refused, match="cut short"):

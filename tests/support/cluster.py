@@ -14,6 +14,8 @@ from support.broker import wait_until
 
 CPLANE = str(Path(sys.executable).with_name("cplane"))
 NODES = ("node1", "node2")
+_MARK = "CPLANE_TEST_PROCESS"
+os.environ[_MARK] = str(os.getpid())  # A Client passes it on to its tasks, which have no CPLANE_HOME.
 
 
 def is_running(pid):
@@ -85,7 +87,9 @@ class Cluster:
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 arguments = process.cmdline()
-                mine = process.environ().get("CPLANE_HOME") == str(self.home)
+                variables = process.environ()
+                from_client = variables.get(_MARK) == os.environ[_MARK] and "CPLANE_TASK" in variables
+                mine = from_client or variables.get("CPLANE_HOME") == str(self.home)
                 mine = mine or any(word.startswith(f"{self.home}/") for word in arguments)
                 if mine and set(words) <= set(arguments) and process.pid != os.getpid() and is_running(process.pid):
                     found.append(process)

@@ -3,18 +3,18 @@
 import pytest
 
 from support import mpi
-from support.cluster import Cluster, running_cluster
+from support.cluster import NODES, Cluster, running_cluster
 
 
 @pytest.fixture(scope="module", params=["embedded", "rabbitmq"])
 def shared_cluster(request, tmp_path_factory):
-    """Two nodes of four CPUs, on each bus in turn. A module's tests share it."""
+    """Two nodes of four CPUs, or the module's NODES, on each bus in turn. A module's tests share it."""
     url = None
     if request.param == "rabbitmq":
         broker = request.getfixturevalue("broker")
         broker.clean()
         url = broker.url
-    with running_cluster(tmp_path_factory.mktemp("home"), url) as running:
+    with running_cluster(tmp_path_factory.mktemp("home"), url, getattr(request.module, "NODES", NODES)) as running:
         yield running
 
 

@@ -24,7 +24,7 @@ ARROWS = {
     **{(state, "RESET DEVICE"): ["RESETTING DEVICE", "IDLE"] for state in ("INITIALIZED", "BOUND", "DEVICE READY")},
     ("IDLE", "END"): ["EXITING"],
 }
-TOUR = ["INIT DEVICE", "COMPLETE INIT", "BIND", "CONNECT", "INIT TASK", "RUN", "STOP", "RESET TASK", "RESET DEVICE", "END"]
+TOUR = list(dict.fromkeys(transition for _, transition in ARROWS))
 STATES = sorted({state for states in ARROWS.values() for state in states} | {"ERROR"})
 SOCKET = {"channel": "c", "index": 0, "type": "pull", "automatic": True, "bind": [], "connect": [], "peers": []}
 

@@ -64,6 +64,8 @@ class Device(Controlled):
             self.__wiring.bind(sockets)
         elif transition == "CONNECT" and self.__wiring:
             self.__wiring.connect(sockets, timeout)
+        elif transition == "INIT TASK" and self.__wiring:
+            self.__wiring.catch_up()
         if transition in _HOOKS:
             getattr(self, _HOOKS[transition])()
         if transition == "RESET DEVICE" and self.__wiring:
@@ -72,6 +74,8 @@ class Device(Controlled):
 
     def _run(self, started: Callable[[], None]) -> None:
         self.__gate.open()
+        if self.__wiring:
+            self.__wiring.catch_up()
         started()
         with contextlib.suppress(Stopped):
             self.run()

@@ -51,6 +51,7 @@ class DeviceGroup:
         members = {member["number"]: member for member in assignment["members"]}
         for number in self.proxies.keys() - members.keys():
             self._addresses.release(self.proxies[number].member, None)
+            self._on_change(self.proxies[number], False)
             self.proxies.pop(number).remove()
         for number, member in members.items():
             proxy = self.proxies.get(number)
@@ -119,8 +120,10 @@ class DeviceGroup:
     def _review(self) -> None:
         stirred, self._stirred = self._stirred, set()
         for key, held in list(self._held.items()):
-            for number in stirred & held.waiting & self.proxies.keys():
-                held.outcomes[number] = self.proxies[number].request(held.order)
+            for number in stirred & held.waiting:
+                held.outcomes[number] = (
+                    self.proxies[number].request(held.order) if number in self.proxies else "removed"
+                )
                 if held.outcomes[number] != "pending":
                     held.waiting.remove(number)
             if not held.waiting or any(held.outcomes.get(number) == "failed" for number in stirred):
@@ -189,15 +192,13 @@ class DeviceGroup:
 
     def _set_properties(self, request: Any, proxies: list[Proxy], _: str, reply: Reply) -> None:
         def finish(answers: dict[int, Any]) -> None:
-            refusals = _silent(proxies, answers)
-            for proxy in proxies:
-                if proxy.is_passive:
-                    refusals[str(proxy.number)] = "a plain process cannot be told of properties"
-                elif refusal := answers.get(proxy.number, {}).get("refusal"):
-                    refusals[str(proxy.number)] = str(refusal)
-                else:
-                    proxy.remember(request["properties"])
-            reply(_properties([], refusals))
+            refusals = {
+                str(number): str(answer["refusal"]) for number, answer in answers.items() if "refusal" in answer
+            }
+            refusals.update(
+                (str(each.number), "a plain process has no properties") for each in proxies if each.is_passive
+            )
+            reply(_properties([], {**_silent(proxies, answers), **refusals}))
 
         self._ask_all(proxies, {"do": "set", "properties": request["properties"]}, finish)
 

@@ -136,17 +136,19 @@ class Proxy:
 
     def ask(self, question: dict[str, Any], then: Callable[[dict[str, Any]], None]) -> None:
         """`then` gets an empty answer if there is no process to give one."""
+
+        def take(answer: dict[str, Any]) -> None:
+            if question["do"] == "set" and "refusal" not in answer and not self.is_passive:
+                self._overrides.update(question["properties"])  # What an operator has set outlives a restart.
+                self.properties.update(question["properties"])
+            then(answer)
+
         if self._tell is None:
-            then({})
+            take({})
             return
         self._asked += 1
-        self._questions[self._asked] = then
+        self._questions[self._asked] = take
         self._tell({**question, "id": self._asked})
-
-    def remember(self, changes: dict[str, str]) -> None:
-        """What an operator has set outlives a restart."""
-        self._overrides.update(changes)
-        self.properties.update(changes)
 
     def request(self, order: Any) -> str:
         """Begin what a `change_state` or `launch` event asks for, unless it has been. Gives the outcome so far."""

@@ -4,7 +4,6 @@ import time
 from typing import Any
 
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from controlplane_agents.devices.channels import Channel, Gate, MultiChannel, SubChannel
 from controlplane_agents.devices.controlled import DeviceError, Wired
@@ -17,6 +16,7 @@ _OPTIONS = {
     "linger": zmq.LINGER,
 }
 _LINGER_MILLISECONDS = 500
+_BACKLOG = 4096  # All peers connect at once, and one that finds no room waits a second.
 _SHARE_OF_TIMEOUT = 0.9
 
 
@@ -38,6 +38,7 @@ class Wiring:
     def _open(self, wired: Wired) -> Any:
         socket = self._context.socket(getattr(zmq, wired["type"].upper()))
         socket.linger = _LINGER_MILLISECONDS
+        socket.backlog = _BACKLOG
         for name, value in wired["options"].items():
             if name in _OPTIONS and (int(value) or "Kernel" not in name):
                 socket.set(_OPTIONS[name], int(value))
@@ -68,10 +69,15 @@ class Wiring:
                     raise DeviceError(
                         f"channel {part.name} got no answer from {min(silent)}; is a firewall in the way?"
                     )
-                silent.discard(recv_monitor_message(monitor)["endpoint"].decode())
+                silent.discard(monitor.recv_multipart()[1].decode())
                 answers += 1
             part.socket.disable_monitor()
             monitor.close(0)
+
+    def catch_up(self) -> None:
+        """A socket learns of new peers only when it is used. Until then, a subscriber that binds gets nothing."""
+        for part in self.parts:
+            part.socket.get(zmq.EVENTS)
 
     def close(self) -> None:
         """Returns once the ports are free."""
