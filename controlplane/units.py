@@ -41,6 +41,17 @@ def parse_time(text: str) -> float:
     return seconds
 
 
+def parse_size(text: str) -> int:
+    """MiB, rounded up, from `512M`, `1.5G`, `4GB` or `4GiB`. All are binary, and a bare number is MiB."""
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,9})?|\.[0-9]{1,9})\s*(?:([kmgt])(?:i?b)?)?", text.strip().lower())
+    if not match:
+        raise UsageError(f"{text[:40]!r} is not a size; write 512M, 1.5G or 4GiB")
+    mib = math.ceil(float(match[1]) * 1024.0 ** ("kmgt".index(match[2] or "m") - 1))
+    if mib > limits.MAX_MEMORY_MIB:
+        raise UsageError(f"the size {text} is larger than the limit of {limits.MAX_MEMORY_MIB >> 20:,} TiB")
+    return mib
+
+
 def whole_number(highest: int, lowest: int = 1) -> Callable[[str], int]:
     def convert(text: str) -> int:
         if not (text.strip().isdecimal() and len(text) < 20 and lowest <= int(text) <= highest):

@@ -24,8 +24,8 @@ COMMANDS = {
     "nodes": ("cluster", "list the nodes, or remove one"),
     "status": ("cluster", "sum up the cluster"),
     "events": ("cluster", "print the cluster's events"),
-    "serve": ("services", "run the manager, the device controller or a gateway"),
-    "agent": ("services", "make this machine a node"),
+    "serve": ("serve", "run the manager, the device controller or a gateway"),
+    "agent": ("agent", "make this machine a node"),
     "local": ("local", "start or stop the embedded cluster"),
 }
 """Each with its module in this package, which is imported only when needed."""

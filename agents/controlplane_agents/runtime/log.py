@@ -5,8 +5,28 @@ import sys
 
 import structlog
 
+from controlplane_schemas.events.fields import LogLevel
 
-def configure(level: str = "info") -> None:
+_ORDER = {name: at for at, name in enumerate(("debug", "info", "warning", "error", "critical"))}
+_levels: dict[str, LogLevel] = {}
+"""By component: several may share a process."""
+
+
+def level_of(component: str) -> LogLevel:
+    return _levels.get(component, "info")
+
+
+def set_level(component: str, level: LogLevel) -> None:
+    _levels[component] = level
+
+
+def _filter(_: object, method: str, event: structlog.typing.EventDict) -> structlog.typing.EventDict:
+    if _ORDER.get(method, len(_ORDER)) < _ORDER[level_of(event.get("component", ""))]:
+        raise structlog.DropEvent
+    return event
+
+
+def configure() -> None:
     renderers: list[structlog.typing.Processor] = (
         [structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)]
         if sys.stderr.isatty()
@@ -18,8 +38,7 @@ def configure(level: str = "info") -> None:
         *renderers,
     ]
     structlog.configure(
-        processors=processors,
-        wrapper_class=structlog.make_filtering_bound_logger(level),
+        processors=[_filter, *processors],
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
     )
     libraries = logging.StreamHandler()

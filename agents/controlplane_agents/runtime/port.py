@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import structlog
 
+from controlplane_agents.runtime import log
 from controlplane_schemas import limits, routes, wire
 from controlplane_schemas.bus import Bus, Message
 from controlplane_schemas.validation import request_id, validated
@@ -30,6 +31,7 @@ class Port:
         self.reply_to: str | None = None
         """Goes with each command that it sends."""
         self._log = structlog.get_logger(component=component)
+        self._component = component
         self._on_invalid = on_invalid
         self._outbox: dict[tuple[str, tuple[str, ...]], list[Event]] = {}
 
@@ -67,6 +69,10 @@ class Port:
             self._reject(message, reply_key, [(None, fault)])
             return
         faults = []
+        if log.level_of(self._component) == "debug":
+            self._log.debug(
+                "received", sender=message.account, types=[str(e.get("type"))[:64] for e in envelope["events"]]
+            )
         for event in envelope["events"]:
             try:
                 handle(Delivery(validated(event, message.exchange), message.account, acting_for, reply_key))

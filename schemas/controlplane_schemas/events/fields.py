@@ -24,6 +24,8 @@ class Matches(NamedTuple):
 Natural = Annotated[int, Between(0, limits.MAX_INTEGER)]
 TaskCount = Annotated[int, Between(1, limits.MAX_TASKS)]
 CpuCount = Annotated[int, Between(1, limits.MAX_CPUS)]
+Mebibytes = Annotated[int, Between(0, limits.MAX_MEMORY_MIB)]
+GpuCount = Annotated[int, Between(0, limits.MAX_GPUS)]
 Seconds = Annotated[float, Between(0, limits.MAX_SECONDS)]
 SignalNumber = Annotated[int, Between(1, 64)]
 Token = Annotated[str, Matches(r"[A-Za-z0-9_-]{1,64}", "must be 1 to 64 letters, digits, '_' or '-'")]
@@ -34,7 +36,8 @@ Sentence = Annotated[str, Length(0, 16 * limits.KIB)]
 
 FinalState = Literal["completed", "failed", "cancelled", "timeout", "lost"]
 JobState = Literal["pending", "running", FinalState]
-NodeState = Literal["up", "unreachable", "down"]
+NodeState = Literal["up", "draining", "unreachable", "down"]
+LogLevel = Literal["debug", "info", "warning", "error"]
 
 
 class Cause(TypedDict):

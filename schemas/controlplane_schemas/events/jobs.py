@@ -7,8 +7,10 @@ from controlplane_schemas.events.fields import (
     Between,
     Command,
     CpuCount,
+    GpuCount,
     JobState,
     Length,
+    Mebibytes,
     Name,
     Natural,
     NodeName,
@@ -29,6 +31,17 @@ class Program(TypedDict):
 Programs = Annotated[list[Program], Length(1, limits.MAX_PROGRAMS)]
 
 
+class Dependency(TypedDict):
+    when: Literal["afterok", "afternotok", "afterany"]
+    job: Natural
+    index: NotRequired[Natural | None]
+
+
+class MemoryLimit(TypedDict):
+    mib: Natural
+    per: Literal["task", "node"]
+
+
 class JobSpec(TypedDict):
     programs: Programs
     cwd: Path
@@ -36,6 +49,23 @@ class JobSpec(TypedDict):
     umask: NotRequired[Annotated[int, Between(0, 0o777)]]
     name: NotRequired[Name]
     cpus_per_task: NotRequired[CpuCount]
+    memory_per_task: NotRequired[Mebibytes]
+    memory_per_node: NotRequired[Mebibytes]
+    memory_limit: NotRequired[MemoryLimit]
+    """The manager sets it, and rounds the request up to whole shares."""
+    gpus: NotRequired[GpuCount]
+    gpus_per_node: NotRequired[GpuCount]
+    gpus_per_task: NotRequired[GpuCount]
+    constraint: NotRequired[Annotated[list[str], Length(1, 64)]]
+    """Labels that each node must have. One entry may give alternatives, with `|` between them."""
+    job_class: NotRequired[Name]
+    reservation: NotRequired[Name]
+    dependencies: NotRequired[Annotated[list[Dependency], Length(1, limits.MAX_DEPENDENCIES)]]
+    held: NotRequired[bool]
+    retries: NotRequired[Annotated[int, Between(0, limits.MAX_RETRIES)]]
+    service: NotRequired[bool]
+    lines: NotRequired[Annotated[list[str], Length(1, limits.MAX_COMMAND_BYTES)]]
+    """Element i of the array gets line i, counted from 1."""
     nodes: NotRequired[Annotated[int, Between(1, limits.MAX_NODES)]]
     tasks_per_node: NotRequired[TaskCount]
     nodelist: NotRequired[Annotated[list[NodeName], Length(1, limits.MAX_NODES)]]

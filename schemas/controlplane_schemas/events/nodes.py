@@ -8,9 +8,13 @@ from typing import Annotated, Literal, NotRequired, TypedDict
 
 from controlplane_schemas import limits
 from controlplane_schemas.events.fields import (
+    Between,
     Cause,
     CpuCount,
+    GpuCount,
     Length,
+    LogLevel,
+    Mebibytes,
     Name,
     Natural,
     NodeName,
@@ -81,6 +85,12 @@ class Launch(TypedDict):
     counts: list[int]
     origin: NotRequired[Origin]
     topology: NotRequired[bool]
+    cpu_ids: NotRequired[list[int]]
+    """The allocation's on this node, counted from 0 among those that the node offers. Absent if it is overcommitted."""
+    gpu_ids: NotRequired[list[int]]
+    line: NotRequired[str]
+    lifeline: NotRequired[Seconds]
+    """It may be run again elsewhere, so it must end if the manager has not been heard for this long."""
     directive: NotRequired[Directive]
 
 
@@ -116,6 +126,11 @@ class PartReport(TypedDict):
     """Those whose step has not arrived yet."""
     exit_codes: NotRequired[Annotated[list[int | None], Length(0, limits.MAX_TASKS)]]
     elapsed: NotRequired[Seconds]
+    cpu_seconds: NotRequired[Annotated[float, Between(0, limits.MAX_INTEGER)]]
+    peak_mib: NotRequired[Natural]
+    """Of the task that used most, or of the whole part if its limit is for the node."""
+    stderr_tail: NotRequired[Sentence]
+    """With a cause or failure: the last lines from the rank that it names, or from any if it names none."""
     output: NotRequired[Natural | None]
     """Where the allocation's spool on this node ends: 0 if absent, and null if that is not known."""
 
@@ -131,6 +146,10 @@ class Hello(TypedDict):
     cluster: Token | None
     """The cluster that the held launches belong to."""
     cpus: CpuCount
+    memory_mib: NotRequired[Mebibytes]
+    gpus: NotRequired[GpuCount]
+    labels: NotRequired[Annotated[list[str], Length(0, 256)]]
+    """Each is NAME or NAME=VALUE."""
     held: list[int]
     reports: list[PartReport]
 
@@ -147,6 +166,8 @@ class Report(TypedDict):
     reports: NotRequired[list[PartReport]]
     invalid: NotRequired[Natural]
     leaving: NotRequired[bool]
+    log_level: NotRequired[LogLevel]
+    """Absent for info."""
 
 
 class FromManager(TypedDict):
@@ -173,6 +194,11 @@ class Resync(FromManager):
     session: NotRequired[Token]
 
 
+class Reserved(TypedDict):
+    name: Name
+    users: list[str]
+
+
 class Orders(FromManager):
     type: Literal["node.orders"]
     session: Token
@@ -181,3 +207,6 @@ class Orders(FromManager):
     directives: NotRequired[list[Directive]]
     forget: NotRequired[list[int]]
     """Launches whose end the manager has recorded."""
+    reservation: NotRequired[Reserved | None]
+    """The one that this node is in. It comes with each change, and at the start of a session if there is one."""
+    log_level: NotRequired[LogLevel]
