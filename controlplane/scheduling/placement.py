@@ -1,4 +1,4 @@
-"""Fits the tasks of one request onto free CPUs."""
+"""Fits the tasks of one request onto free CPUs, memory and GPUs."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -6,8 +6,18 @@ from typing import NamedTuple
 from controlplane_schemas.limits import MAX_TASKS_PER_NODE
 
 
+class Machine(NamedTuple):
+    """What a node has, or what is left of it. Memory is in MiB."""
+
+    cpus: int
+    memory: int = 0
+    gpus: int = 0
+    labels: frozenset[str] = frozenset()
+    reservation: str | None = None
+
+
 class Shape(NamedTuple):
-    """What one allocation needs."""
+    """What one allocation needs. Memory is in MiB."""
 
     tasks: int
     cpus_per_task: int = 1
@@ -17,60 +27,166 @@ class Shape(NamedTuple):
     exclusive: bool = False
     overcommit: bool = False
     """If the cluster is too small, take whole nodes and put more tasks on them than they have CPUs."""
+    memory_per_task: int = 0
+    memory_per_node: int = 0
+    gpus: int = 0
+    """For the whole job. A node with tasks may get none."""
+    gpus_per_node: int = 0
+    gpus_per_task: int = 0
+    constraint: tuple[frozenset[str], ...] = ()
+    """A node needs one label of each set."""
+    reservation: str | None = None
 
 
 class Share(NamedTuple):
     node: str
     tasks: int
     cpus: int
+    memory: int = 0
+    gpus: int = 0
 
 
 Placement = tuple[Share, ...]
+Machines = Mapping[str, Machine]
+
+_DEFAULTS = Shape(1)[1:]
 
 
-def place(shape: Shape, free: Mapping[str, int], capacity: Mapping[str, int]) -> Placement | None:
-    """Pack onto few nodes, or spread evenly over the number that the shape asks for."""
-    most = min(shape.tasks_per_node or MAX_TASKS_PER_NODE, MAX_TASKS_PER_NODE)
+def is_plain(shape: Shape) -> bool:
+    """Whether it asks for one CPU a task and nothing else."""
+    return shape[1:] == _DEFAULTS
+
+
+def suits(shape: Shape, machine: Machine) -> bool:
+    if machine.reservation != shape.reservation:
+        return False
+    return not shape.constraint or not any(map(machine.labels.isdisjoint, shape.constraint))
+
+
+def room(shape: Shape, free: Machine, whole: Machine) -> int:
+    """How many of the shape's tasks fit in what is free of a node."""
+    tasks = free.cpus // shape.cpus_per_task
+    if not tasks or (shape.exclusive and free.cpus < whole.cpus):
+        return 0
+    return _room_but_for_cpus(shape, free, tasks)
+
+
+def _room_but_for_cpus(shape: Shape, free: Machine, tasks: int) -> int:
+    memory, gpus = free.memory - shape.memory_per_node, free.gpus - shape.gpus_per_node
+    if memory < 0 or gpus < 0 or not suits(shape, free):
+        return 0
+    if shape.memory_per_task:
+        tasks = min(tasks, memory // shape.memory_per_task)
+    if shape.gpus_per_task:
+        tasks = min(tasks, gpus // shape.gpus_per_task)
+    return min(tasks, shape.tasks_per_node or tasks, MAX_TASKS_PER_NODE)
+
+
+def place(shape: Shape, free: Machines, capacity: Machines, largest: Machine | None = None) -> Placement | None:
+    """Pack onto few nodes, or spread evenly over the number that the shape asks for.
+
+    If no node has more of anything than `largest`, the search stops once no better nodes can follow.
+    """
+    best = shape.tasks
+    if largest:
+        best = min(best, room(shape._replace(constraint=(), reservation=None), largest, largest)) or 1
+    wanted = shape.nodes or -(-shape.tasks // best)
+    if shape.gpus:
+        wanted = len(free) + 1
     rooms: dict[str, int] = {}
     for node in shape.nodelist or free:
-        cpus = free.get(node, 0)
-        if cpus < shape.cpus_per_task or (shape.exclusive and cpus < capacity[node]):
+        left = free.get(node)
+        if left is None or not (tasks := room(shape, left, capacity[node])):
             continue
-        rooms[node] = min(cpus // shape.cpus_per_task, most)
-        if rooms[node] >= shape.tasks and shape.nodes in (None, 1):
-            rooms = {node: rooms[node]}
+        rooms[node] = tasks
+        if tasks >= shape.tasks and shape.nodes in (None, 1) and _spare_gpus(shape, left, shape.tasks) >= shape.gpus:
+            rooms = {node: tasks}
             break
-    roomiest = sorted(rooms, key=rooms.__getitem__, reverse=True)[: shape.nodes]
-    rooms = {node: rooms[node] for node in roomiest}
-    if sum(rooms.values()) < shape.tasks or len(rooms) < (shape.nodes or 1):
+        if tasks >= best and not (wanted := wanted - 1):
+            break
+    chosen = _choose(shape, rooms, free, shape.nodes)
+    if chosen is None:
         return None
-    counts = _spread(shape.tasks, rooms) if shape.nodes and not shape.tasks_per_node else _pack(shape, rooms)
-    return tuple(
-        Share(node, tasks, capacity[node] if shape.exclusive else tasks * shape.cpus_per_task)
-        for node, tasks in counts.items()
-    )
+    counts = _spread(shape.tasks, chosen) if shape.nodes and not shape.tasks_per_node else _pack(shape.tasks, chosen)
+    return _shares(shape, counts, free, whole_nodes=shape.exclusive)
 
 
-def place_overcommitted(shape: Shape, capacity: Mapping[str, int]) -> Placement | None:
-    """Spread over whole nodes, however few CPUs they have."""
-    nodes = [node for node in shape.nodelist or capacity if node in capacity]
-    nodes = sorted(nodes, key=capacity.__getitem__, reverse=True)[: shape.nodes or shape.tasks]
-    most = min(shape.tasks_per_node or MAX_TASKS_PER_NODE, MAX_TASKS_PER_NODE)
-    if len(nodes) < (shape.nodes or 1) or most * len(nodes) < shape.tasks:
+def place_plain(tasks: int, free: Machines, most: int) -> Placement:
+    """`place` for a plain shape that is known to fit, on unreserved nodes of at most `most` CPUs."""
+    best, found = min(tasks, most), 0
+    rooms = []
+    for node, left in free.items():
+        cpus = left[0]
+        if cpus >= tasks:
+            return (Share(node, tasks, tasks),)
+        rooms.append((node, cpus))
+        if cpus == best and (found := found + cpus) >= tasks:
+            break
+    if found < best * len(rooms):
+        rooms.sort(key=lambda each: -each[1])
+    shares = []
+    for node, cpus in rooms:
+        if cpus >= tasks:
+            break
+        shares.append(tuple.__new__(Share, (node, cpus, cpus, 0, 0)))  # Twice as fast as Share(...).
+        tasks -= cpus
+    return (*shares, Share(node, tasks, tasks))
+
+
+def place_overcommitted(shape: Shape, capacity: Machines) -> Placement | None:
+    """Spread over whole nodes, however few CPUs they have. Memory and GPUs must still suffice."""
+    nodes = [node for node in shape.nodelist or capacity if node in capacity and capacity[node].cpus]
+    nodes.sort(key=lambda node: -capacity[node].cpus)
+    rooms = {node: tasks for node in nodes if (tasks := _room_but_for_cpus(shape, capacity[node], shape.tasks))}
+    chosen = _choose(shape, rooms, capacity, shape.nodes or min(shape.tasks, len(rooms)) or 1)
+    return _shares(shape, _spread(shape.tasks, chosen), capacity, whole_nodes=True) if chosen else None
+
+
+def _choose(shape: Shape, rooms: dict[str, int], free: Machines, count: int | None) -> dict[str, int] | None:
+    """Exactly `count` nodes, or else as few as will do, roomiest first."""
+    if len(rooms) < (count or 1) or sum(rooms.values()) < shape.tasks:
         return None
-    counts = _spread(shape.tasks, dict.fromkeys(nodes, most))
-    return tuple(Share(node, tasks, capacity[node]) for node, tasks in counts.items())
+    roomiest = sorted(rooms, key=rooms.__getitem__, reverse=True)
+    if not shape.gpus:
+        return _fill_up(shape.tasks, {}, roomiest, rooms, count)
+    gpus = {node: _spare_gpus(shape, free[node], rooms[node]) for node in roomiest}
+    richest: dict[str, int] = {}
+    missing = shape.gpus
+    for node in sorted(gpus, key=gpus.__getitem__, reverse=True)[: count or shape.tasks]:
+        richest[node] = rooms[node]
+        if (missing := missing - gpus[node]) <= 0:
+            break
+    else:
+        return None
+    # The nodes with most GPUs may lack the CPUs, so give them up one by one for roomier ones.
+    while True:
+        chosen = _fill_up(shape.tasks, dict(richest), roomiest, rooms, count)
+        if chosen and sum(map(gpus.__getitem__, chosen)) >= shape.gpus:
+            return {node: rooms[node] for node in roomiest if node in chosen}
+        if not richest:
+            return None
+        richest.popitem()
 
 
-def _pack(shape: Shape, rooms: dict[str, int]) -> dict[str, int]:
+def _fill_up(
+    tasks: int, chosen: dict[str, int], roomiest: list[str], rooms: dict[str, int], count: int | None
+) -> dict[str, int] | None:
+    total = sum(chosen.values())
+    for node in roomiest:
+        if len(chosen) == count or (count is None and total >= tasks):
+            break
+        if node not in chosen:
+            chosen[node] = rooms[node]
+            total += rooms[node]
+    return chosen if total >= tasks else None
+
+
+def _pack(tasks: int, rooms: dict[str, int]) -> dict[str, int]:
     counts: dict[str, int] = {}
-    left = shape.tasks
-    for node, room in rooms.items():
-        owed_to_others = max(0, (shape.nodes or 0) - len(counts) - 1)
-        counts[node] = min(room, left - owed_to_others)
-        left -= counts[node]
-        if not left:
-            break
+    for node, most in rooms.items():
+        owed_to_others = len(rooms) - len(counts) - 1
+        counts[node] = min(most, tasks - owed_to_others)
+        tasks -= counts[node]
     return counts
 
 
@@ -81,3 +197,24 @@ def _spread(tasks: int, rooms: dict[str, int]) -> dict[str, int]:
         counts[node] = min(rooms[node], tasks // (len(rooms) - filled))
         tasks -= counts[node]
     return counts
+
+
+def _spare_gpus(shape: Shape, free: Machine, tasks: int) -> int:
+    return free.gpus - shape.gpus_per_node - min(tasks, shape.tasks) * shape.gpus_per_task
+
+
+def _shares(shape: Shape, counts: dict[str, int], free: Machines, whole_nodes: bool) -> Placement:
+    dealt: dict[str, int] = {}
+    if shape.gpus:
+        spare = {node: _spare_gpus(shape, free[node], tasks) for node, tasks in counts.items()}
+        dealt = _spread(shape.gpus, dict(sorted(spare.items(), key=lambda each: -each[1])))
+    return tuple(
+        Share(
+            node,
+            tasks,
+            free[node].cpus if whole_nodes else tasks * shape.cpus_per_task,
+            shape.memory_per_node + tasks * shape.memory_per_task,
+            shape.gpus_per_node + tasks * shape.gpus_per_task + dealt.get(node, 0),
+        )
+        for node, tasks in counts.items()
+    )

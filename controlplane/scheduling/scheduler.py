@@ -1,209 +1,217 @@
-"""First come, first served, by CPUs."""
+"""The one scheduler, for the live cluster and for simulations alike."""
 
-import heapq
 from collections.abc import Mapping
-from typing import NamedTuple
+from math import inf
 
-from controlplane.scheduling.placement import Placement, Shape, place, place_overcommitted
+from controlplane.scheduling import explanations
+from controlplane.scheduling.explanations import Offers, needs
+from controlplane.scheduling.model import Holding, JobClass, Request, Wait
+from controlplane.scheduling.placement import Machine, Placement, Shape, Share
+from controlplane.scheduling.pool import Pool
+from controlplane.scheduling.queue import Entry, Queue
 
+__all__ = ["POLICIES", "Holding", "JobClass", "Request", "Scheduler", "Wait"]
 
-class Request(NamedTuple):
-    id: int
-    """A lower id came earlier."""
-    owner: str
-    shape: Shape
-
-
-class Grant(NamedTuple):
-    request: Request
-    placement: Placement
-
-
-class Wait(NamedTuple):
-    reason: str
-    message: str
+POLICIES = ("fcfs", "easy", "fairshare")
 
 
 class Scheduler:
-    def __init__(self) -> None:
-        self._capacity: dict[str, int] = {}
-        self._usable: dict[str, int] = {}
-        self._used: dict[str, int] = {}
-        self._free: dict[str, int] = {}
-        """Usable nodes that have a CPU free."""
-        self._free_cpus = 0
-        self._requests: dict[int, Request] = {}
-        self._counts: dict[int, int] = {}
-        self._queue: list[int] = []
-        self._in_queue: set[int] = set()
-        self._parked: set[int] = set()
-        """Requests that the usable nodes could not hold even if idle. They hold nobody up."""
-        self._idle_fits: dict[Shape, Placement | None] = {}
+    def __init__(
+        self,
+        policy: str = "fairshare",
+        classes: Mapping[str, JobClass] | None = None,
+        backfill_depth: int | None = 1000,
+    ) -> None:
+        """A backfill pass looks at `backfill_depth` requests. With None it looks at all, and is exact."""
+        if policy not in POLICIES:
+            raise ValueError(f"there is no policy {policy!r}; choose from {', '.join(POLICIES)}")
+        self.policy = policy
+        self._depth = backfill_depth
+        self._pool = Pool()
+        self._queue = Queue(self._pool)
+        self._entries: dict[int, Entry] = {}
+        self._parked: dict[int, Entry] = {}
+        self._serial = 0
+        self._nodes_changed = False
+        self._undecided = False
+        self._changes = 0
+        """Of what is free."""
+        self._explained_at = 0
+        self._free_offers, self._idle_offers = Offers(self._pool.free), Offers(self._pool.usable)
 
-    def set_node(self, node: str, cpus: int, usable: bool) -> None:
-        self._capacity[node] = cpus
-        if usable:
-            self._usable[node] = cpus
-        else:
-            self._usable.pop(node, None)
-        self._nodes_changed(node)
+    def set_node(self, node: str, machine: Machine, usable: bool) -> None:
+        if self._pool.machines.get(node) != machine or usable != (node in self._pool.usable):
+            self._pool.set_node(node, machine, usable)
+            self._nodes_changed = self._undecided = True
 
     def remove_node(self, node: str) -> None:
-        del self._capacity[node]
-        self._usable.pop(node, None)
-        self._nodes_changed(node)
+        self._pool.set_node(node, None, usable=False)
+        self._nodes_changed = self._undecided = True
 
-    def _nodes_changed(self, node: str) -> None:
-        self._use(node, 0)
-        self._idle_fits.clear()
-        for request_id in self._parked:
-            self._enqueue(request_id)
+    def _survey(self) -> None:
+        """Put off until it is needed, so that a thousand nodes that join cost one survey."""
+        if not self._nodes_changed:
+            return
+        self._nodes_changed = False
+        self._changes += 1
+        self._pool.survey()
+        self._queue.nodes_changed()
+        self._idle_offers.forget()
+        for entry in self._parked.values():
+            entry.parked = False
+            self._queue.insert(entry)
         self._parked.clear()
-
-    def _use(self, node: str, cpus: int) -> None:
-        used = self._used[node] = self._used.get(node, 0) + cpus
-        free = max(0, self._usable.get(node, 0) - used)
-        self._free_cpus += free - self._free.get(node, 0)
-        if free:
-            self._free[node] = free
-        else:
-            self._free.pop(node, None)
-
-    def free_cpus(self) -> dict[str, int]:
-        """For each usable node."""
-        return {node: self._free.get(node, 0) for node in self._usable}
-
-    def used(self, node: str) -> int:
-        return self._used.get(node, 0)
 
     def add(self, request: Request, count: int = 1) -> None:
         """Ask for `count` allocations of the request's shape, in place of any earlier count."""
-        if not count:
+        if entry := self._entries.get(request.id):
+            if count and entry.request == request:
+                self._undecided |= count > entry.count
+                entry.count = count
+                return
             self.remove(request.id)
-            return
-        self._requests[request.id] = request
-        self._counts[request.id] = count
-        if request.id not in self._parked:
-            self._enqueue(request.id)
-
-    def _enqueue(self, request_id: int) -> None:
-        if request_id not in self._in_queue:
-            self._in_queue.add(request_id)
-            heapq.heappush(self._queue, request_id)
+        if count:
+            entry = self._entries[request.id] = Entry(request, count)
+            self._queue.insert(entry)
+            self._undecided = True
 
     def remove(self, request_id: int) -> None:
-        self._requests.pop(request_id, None)
-        self._counts.pop(request_id, None)
-        self._parked.discard(request_id)
+        if entry := self._entries.pop(request_id, None):
+            entry.count = 0
+            if entry.parked:
+                del self._parked[request_id]
+            else:
+                self._queue.discard(entry)
+            self._undecided = True
 
-    def hold(self, placement: Placement) -> None:
-        for share in placement:
-            self._use(share.node, share.cpus)
+    def hold(self, request: Request, placement: Placement, started: float) -> Holding:
+        """Count a placement that was made elsewhere, or before a restart. Its nodes need not be known yet."""
+        self._undecided = True
+        return self._hold(request, placement, started)
 
-    def release(self, placement: Placement) -> None:
-        for share in placement:
-            self._use(share.node, -share.cpus)
+    def _hold(self, request: Request, placement: Placement, started: float) -> Holding:
+        self._serial += 1
+        self._changes += 1
+        holding = Holding(request, placement, started, self._serial)
+        self._pool.hold(holding)
+        self._queue.charge(holding, 1)
+        return holding
 
-    def decide(self) -> list[Grant]:
-        """Everything that can start now. Its CPUs are held until they are released."""
-        grants = []
-        while (request := self._head()) and (placement := self._place(request.shape)):
-            self.hold(placement)
-            self._take_one(request)
-            grants.append(Grant(request, placement))
-        return grants
+    def release(self, holding: Holding) -> None:
+        self._pool.release(holding)
+        self._queue.charge(holding, -1)
+        self._changes += 1
+        self._undecided = True
 
-    def successor(self, holder: Request) -> Request | None:
-        """Take the next request if it could use exactly what `holder` has, and so may follow it."""
-        request = self._head()
-        if request is None or request.shape != holder.shape or request.owner != holder.owner:
+    def renew(self, holding: Holding, request: Request, started: float) -> None:
+        """The next allocation in the holding's slot has begun."""
+        moves = request.job_class != holding.request.job_class or request.owner != holding.request.owner
+        if moves:
+            self._queue.charge(holding, -1)
+        holding.request, holding.started = request, started
+        if moves:
+            self._queue.charge(holding, 1)
+        ends = inf if request.time_limit is None else started + request.time_limit
+        if ends != holding.ends and holding not in self._pool.leaving:
+            self._pool.set_end(holding, ends)
+            self._undecided = True
+
+    def decide(self, now: float) -> list[Holding]:
+        """Everything that can start now. It is held until it is released."""
+        if not self._undecided:
+            return []
+        self._survey()
+        pool = self._pool
+        started: list[Holding] = []
+        while self._entries and pool.free_cpus and (head := self._head()):
+            placement = pool.place_now(head.request.shape) if head.least_cpus <= pool.free_cpus else None
+            if placement is None:
+                break
+            started.append(self._start(head, placement, now))
+        self._undecided = False
+        return started
+
+    def _start(self, entry: Entry, placement: Placement, now: float) -> Holding:
+        holding = self._hold(entry.request, placement, now)
+        self._take_one(entry, holding)
+        return holding
+
+    def _take_one(self, entry: Entry, holding: Holding) -> None:
+        self._queue.served(entry, holding)
+        entry.count -= 1
+        if not entry.count:
+            del self._entries[entry.id]
+            self._queue.discard(entry)
+
+    def _head(self) -> Entry | None:
+        while (entry := self._queue.first()) and not self._pool.is_feasible(entry.request.shape):
+            self._queue.discard(entry)
+            entry.parked = True
+            self._parked[entry.id] = entry
+        return entry
+
+    def victims(self, now: float) -> list[Holding]:
+        """Holdings to preempt. Each is named once, and counts as leaving until it is released."""
+        return []
+
+    def successor(self, holding: Holding, now: float) -> Request | None:
+        """Take the request that would be served next, if it could use exactly this holding and so may follow it."""
+        if not self._entries or holding in self._pool.leaving:
             return None
-        self._take_one(request)
+        self._survey()
+        entry, held = self._queue.first_without(holding, self._head), holding.request
+        if entry is None:
+            return None
+        request = entry.request
+        if (request.shape, request.owner, request.job_class) != (held.shape, held.owner, held.job_class):
+            return None
+        usable = self._pool.usable
+        for share in holding.placement:
+            if share.node not in usable or usable[share.node].reservation != held.shape.reservation:
+                return None
+        self._take_one(entry, holding)
+        self._undecided |= self._pool.free_cpus > 0
         return request
 
     def has_room_for(self, shape: Shape) -> bool:
-        return self._head() is None and self._place(shape) is not None
+        """Whether it would fit now, with nobody waiting."""
+        self._survey()
+        return self._head() is None and self._pool.place_now(shape) is not None
 
-    def _take_one(self, request: Request) -> None:
-        self._counts[request.id] -= 1
-        if not self._counts[request.id]:
-            self.remove(request.id)
+    def used(self, node: str) -> Share:
+        return self._pool.used(node)
 
-    def _head(self) -> Request | None:
-        while self._queue:
-            request = self._requests.get(self._queue[0])
-            if request and self._fit_when_idle(request.shape):
-                return request
-            if request:
-                self._parked.add(request.id)
-            self._in_queue.remove(heapq.heappop(self._queue))
-        return None
-
-    def _fit_when_idle(self, shape: Shape) -> Placement | None:
-        if shape not in self._idle_fits:
-            if len(self._idle_fits) > 1000:
-                self._idle_fits.clear()
-            self._idle_fits[shape] = _fit(shape, self._usable)
-        return self._idle_fits[shape]
-
-    def _place(self, shape: Shape) -> Placement | None:
-        if self._free_cpus >= shape.tasks * shape.cpus_per_task and (found := place(shape, self._free, self._usable)):
-            return found
-        if shape.overcommit and (whole := self._fit_when_idle(shape)):
-            return whole if all(self._free.get(share.node, 0) >= share.cpus for share in whole) else None
-        return None
+    def free_cpus(self) -> dict[str, int]:
+        """For each usable node outside any reservation."""
+        free = self._pool.free
+        unreserved = (node for node, machine in self._pool.usable.items() if machine.reservation is None)
+        return {node: free[node].cpus if node in free else 0 for node in unreserved}
 
     def why_never(self, shape: Shape) -> str | None:
         """Why the cluster could not run this shape even if every node were up and idle."""
-        if not self._capacity:
+        self._survey()
+        machines = self._pool.machines
+        if not machines or (all(node in machines for node in shape.nodelist) and self._pool.is_feasible(shape)):
             return None
-        if unknown := [node for node in shape.nodelist if node not in self._capacity]:
-            return f"the cluster has no node named {unknown[0]}; see `cplane nodes`"
-        if self._fit_when_idle(shape) or _fit(shape, self._capacity):
-            return None
-        nodes = {node: self._capacity[node] for node in shape.nodelist or self._capacity}
-        whose = "the listed nodes have" if shape.nodelist else "the cluster has"
-        remedy = "ask for less, or add -O to overcommit" if place_overcommitted(shape, nodes) else "ask for less"
-        return f"the job needs {_needs(shape)}, but {whose} {_offers(nodes)}; {remedy}"
+        return explanations.why_never(shape, machines)
 
     def explain(self, request: Request) -> Wait:
+        self._survey()
         shape = request.shape
-        if not self._capacity:
+        if not self._pool.machines:
             return Wait("no_nodes", "no node has joined the cluster; start one with `cplane agent`")
-        if not self._fit_when_idle(shape):
-            up = _offers(self._usable) if self._usable else "none"
-            return Wait("nodes_down", f"it needs {_needs(shape)}, and the nodes that are up have {up}")
+        if not self._pool.is_feasible(shape):
+            nodes = "not drained or reserved" if shape.reservation is None else f"in reservation {shape.reservation}"
+            offer = self._idle_offers.to(shape)
+            return Wait("nodes_down", f"it needs {needs(shape)}, and the nodes that are up and {nodes} have {offer}")
         head = self._head()
-        if head and head.id < request.id:
-            return Wait("priority", f"job {head.id} came first, and is waiting for {_needs(head.shape)}")
-        return Wait("resources", f"it needs {_needs(shape)}, and {_plural(self._free_cpus, 'CPU')} free")
+        if head and head.id != request.id and (wait := self._queue.why_behind(request, head.request)):
+            return wait
+        if self._explained_at != self._changes:
+            self._explained_at = self._changes
+            self._free_offers.forget()
+        return Wait("resources", f"it needs {needs(shape)}; free now: {self._free_offers.to(shape)}")
 
-
-def _fit(shape: Shape, capacity: Mapping[str, int]) -> Placement | None:
-    return place(shape, capacity, capacity) or (place_overcommitted(shape, capacity) if shape.overcommit else None)
-
-
-def _plural(count: int, noun: str) -> str:
-    return f"{count} {noun} is" if count == 1 else f"{count} {noun}s are"
-
-
-def _count(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def _needs(shape: Shape) -> str:
-    text = _count(shape.tasks * shape.cpus_per_task, "CPU")
-    if shape.cpus_per_task > 1:
-        text += f" ({shape.cpus_per_task} for each task)"
-    if shape.nodes:
-        text += f" on {_count(shape.nodes, 'idle node' if shape.exclusive else 'node')}"
-    elif shape.exclusive:
-        text += " on idle nodes"
-    if shape.tasks_per_node:
-        text += f", with at most {_count(shape.tasks_per_node, 'task')} on each node"
-    return text
-
-
-def _offers(nodes: Mapping[str, int]) -> str:
-    text = f"{_count(sum(nodes.values()), 'CPU')} on {_count(len(nodes), 'node')}"
-    return text if len(nodes) == 1 else f"{text} (the largest has {max(nodes.values())})"
+    def expected_start(self, request: Request, now: float) -> float | None:
+        """If every job runs to its time limit and nothing more arrives. None if that does not tell."""
+        return None
