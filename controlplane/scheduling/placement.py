@@ -66,7 +66,7 @@ def suits(shape: Shape, machine: Machine) -> bool:
 def room(shape: Shape, free: Machine, whole: Machine) -> int:
     """How many of the shape's tasks fit in what is free of a node."""
     tasks = free.cpus // shape.cpus_per_task
-    if not tasks or (shape.exclusive and free.cpus < whole.cpus):
+    if tasks <= 0 or (shape.exclusive and free.cpus < whole.cpus):
         return 0
     return _room_but_for_cpus(shape, free, tasks)
 
@@ -91,8 +91,9 @@ def place(shape: Shape, free: Machines, capacity: Machines, largest: Machine | N
     if largest:
         best = min(best, room(shape._replace(constraint=(), reservation=None), largest, largest)) or 1
     wanted = shape.nodes or -(-shape.tasks // best)
-    if shape.gpus:
-        wanted = len(free) + 1
+    # The job's GPUs are settled only by nodes that have as many as any.
+    most_gpus = _spare_gpus(shape, largest, best) if largest else 0
+    gpus_wanted = shape.gpus
     rooms: dict[str, int] = {}
     for node in shape.nodelist or free:
         left = free.get(node)
@@ -102,8 +103,12 @@ def place(shape: Shape, free: Machines, capacity: Machines, largest: Machine | N
         if tasks >= shape.tasks and shape.nodes in (None, 1) and _spare_gpus(shape, left, shape.tasks) >= shape.gpus:
             rooms = {node: tasks}
             break
-        if tasks >= best and not (wanted := wanted - 1):
-            break
+        if tasks >= best:
+            wanted -= 1
+            if largest and left.gpus == largest.gpus:
+                gpus_wanted -= most_gpus
+            if wanted <= 0 and (not shape.gpus or gpus_wanted <= 0):
+                break
     chosen = _choose(shape, rooms, free, shape.nodes)
     if chosen is None:
         return None

@@ -1,6 +1,7 @@
 """The nodes, and what is held on them until when."""
 
 from bisect import bisect_left, insort
+from collections import OrderedDict
 from math import inf
 
 from controlplane.scheduling.model import Holding
@@ -14,6 +15,7 @@ from controlplane.scheduling.placement import (
     place,
     place_overcommitted,
     place_plain,
+    room,
 )
 from controlplane_schemas.limits import MAX_TASKS_PER_NODE
 
@@ -25,8 +27,8 @@ class Pool:
     def __init__(self) -> None:
         self.machines: dict[str, Machine] = {}
         self.usable: dict[str, Machine] = {}
-        self.free: dict[str, Machine] = {}
-        """What is left of each usable node that has a CPU free."""
+        self.free: dict[str, Machine] = OrderedDict()
+        """What is left of each usable node that has a CPU free. A plain dict is slow to scan after many removals."""
         self.free_cpus = 0
         self.total = Machine(0)
         """Of the usable nodes."""
@@ -43,6 +45,11 @@ class Pool:
         self._overdrawn: set[str] = set()
         """Nodes on which more CPUs are held than are usable."""
         self._idle_fits: dict[Shape, Placement | None] = {}
+        self._misfits: set[Shape] = set()
+        self._most_free: Machine | None = None
+        """Like the misfits, it holds until something is released."""
+        self.nodes_searched = 0
+        """In vain. It measures work without a clock."""
 
     def set_node(self, node: str, machine: Machine | None, usable: bool) -> None:
         """Call `survey` before the next placement."""
@@ -58,6 +65,7 @@ class Pool:
 
     def survey(self) -> None:
         self._idle_fits.clear()
+        self._forget_misfits()
         cpus, memory, gpus, _, reservations = zip(Machine(0), *self.usable.values(), strict=True)
         self.total = Machine(sum(cpus), sum(memory), sum(gpus))
         self.largest = Machine(max(cpus), max(memory), max(gpus))
@@ -86,6 +94,12 @@ class Pool:
         self._use(holding.placement, -1)
         self.set_end(holding, inf)
         self.leaving.discard(holding)
+        if self._most_free:
+            self._forget_misfits()
+
+    def _forget_misfits(self) -> None:
+        self._misfits.clear()
+        self._most_free = None
 
     def set_end(self, holding: Holding, ends: float) -> None:
         if holding.ends < inf:
@@ -139,10 +153,21 @@ class Pool:
             return None
         if self.counts_suffice and is_plain(shape):
             return place_plain(shape.tasks, self.free, self.largest.cpus)
-        return self.place_in(shape, self.free)
+        if most := self._most_free:
+            most = Machine(most.cpus, most.memory, most.gpus, frozenset().union(*shape.constraint), shape.reservation)
+            if shape in self._misfits or not (shape.overcommit or room(shape, most, most)):
+                return None
+        found = self.place_in(shape, self.free)
+        if found is None:
+            self._misfits.add(shape)
+            if self._most_free is None:
+                cpus, memory, gpus, _, _ = zip(Machine(0), *self.free.values(), strict=True)
+                self._most_free = Machine(max(cpus), max(memory), max(gpus))
+        return found
 
     def place_in(self, shape: Shape, free: Machines) -> Placement | None:
         found = place(shape, free, self.usable, self.largest)
+        self.nodes_searched += 0 if found else len(shape.nodelist or free)
         if found is None and shape.overcommit and (whole := self.place_when_idle(shape)):
             return whole if all(covers(free.get(share.node), share) for share in whole) else None
         return found

@@ -4,15 +4,22 @@ from collections.abc import Mapping
 from math import inf
 
 from controlplane.scheduling import explanations
+from controlplane.scheduling.backfill import Promise
 from controlplane.scheduling.explanations import Offers, needs
+from controlplane.scheduling.fairshare import FairQueue
+from controlplane.scheduling.future import start_of_last
 from controlplane.scheduling.model import Holding, JobClass, Request, Wait
 from controlplane.scheduling.placement import Machine, Placement, Shape, Share
 from controlplane.scheduling.pool import Pool
+from controlplane.scheduling.preemption import Preemption
 from controlplane.scheduling.queue import Entry, Queue
 
 __all__ = ["POLICIES", "Holding", "JobClass", "Request", "Scheduler", "Wait"]
 
 POLICIES = ("fcfs", "easy", "fairshare")
+
+_MOST_AHEAD_IN_A_FORECAST = 100
+_NODES_SEARCHED_FOR_EACH_REQUEST = 3
 
 
 class Scheduler:
@@ -25,10 +32,14 @@ class Scheduler:
         """A backfill pass looks at `backfill_depth` requests. With None it looks at all, and is exact."""
         if policy not in POLICIES:
             raise ValueError(f"there is no policy {policy!r}; choose from {', '.join(POLICIES)}")
+        if weightless := [name for name, each in (classes or {}).items() if each.weight <= 0]:
+            raise ValueError(f"the weight of class {weightless[0]} must be above 0")
         self.policy = policy
         self._depth = backfill_depth
         self._pool = Pool()
-        self._queue = Queue(self._pool)
+        self._queue = FairQueue(self._pool, classes or {}) if policy == "fairshare" else Queue(self._pool)
+        self._promise: Promise | None = None
+        self._preemption_is_due = False
         self._entries: dict[int, Entry] = {}
         self._parked: dict[int, Entry] = {}
         self._serial = 0
@@ -54,6 +65,7 @@ class Scheduler:
             return
         self._nodes_changed = False
         self._changes += 1
+        self._promise = None
         self._pool.survey()
         self._queue.nodes_changed()
         self._idle_offers.forget()
@@ -86,7 +98,7 @@ class Scheduler:
 
     def hold(self, request: Request, placement: Placement, started: float) -> Holding:
         """Count a placement that was made elsewhere, or before a restart. Its nodes need not be known yet."""
-        self._undecided = True
+        self._undecided, self._promise = True, None
         return self._hold(request, placement, started)
 
     def _hold(self, request: Request, placement: Placement, started: float) -> Holding:
@@ -98,6 +110,8 @@ class Scheduler:
         return holding
 
     def release(self, holding: Holding) -> None:
+        if self._promise and not self._promise.survives_release(holding):
+            self._promise = None
         self._pool.release(holding)
         self._queue.charge(holding, -1)
         self._changes += 1
@@ -114,7 +128,7 @@ class Scheduler:
         ends = inf if request.time_limit is None else started + request.time_limit
         if ends != holding.ends and holding not in self._pool.leaving:
             self._pool.set_end(holding, ends)
-            self._undecided = True
+            self._undecided, self._promise = True, None
 
     def decide(self, now: float) -> list[Holding]:
         """Everything that can start now. It is held until it is released."""
@@ -126,10 +140,39 @@ class Scheduler:
         while self._entries and pool.free_cpus and (head := self._head()):
             placement = pool.place_now(head.request.shape) if head.least_cpus <= pool.free_cpus else None
             if placement is None:
+                if self.policy != "fcfs" and len(self._entries) > 1:
+                    self._backfill(head, now, started)
                 break
+            self._promise = None
             started.append(self._start(head, placement, now))
-        self._undecided = False
+        self._undecided, self._preemption_is_due = False, True
         return started
+
+    def _backfill(self, head: Entry, now: float, started: list[Holding]) -> None:
+        pool, depth, blocked = self._pool, self._depth, head.request.shape
+        give_up_at = inf if depth is None else pool.nodes_searched + depth * _NODES_SEARCHED_FOR_EACH_REQUEST
+        promise = None
+        for entry in self._queue.candidates(depth):
+            shape = entry.request.shape
+            if shape == blocked:
+                continue
+            if promise is None:
+                if self._promise is None or self._promise.head is not head:
+                    self._promise = Promise(pool, head)
+                promise = self._promise
+                self._queue.keep_first(head)
+            if entry.limit < inf and now + entry.limit <= promise.time:
+                placement = pool.place_now(shape)
+            elif entry.least_cpus <= promise.spare_cpus:
+                placement = promise.place_beside(shape)
+            else:
+                continue
+            if placement:
+                started.append(self._start(entry, placement, now))
+                if entry.limit == inf:
+                    pool.endless_overtakers.add(started[-1])
+            elif pool.nodes_searched > give_up_at:
+                break
 
     def _start(self, entry: Entry, placement: Placement, now: float) -> Holding:
         holding = self._hold(entry.request, placement, now)
@@ -152,6 +195,23 @@ class Scheduler:
 
     def victims(self, now: float) -> list[Holding]:
         """Holdings to preempt. Each is named once, and counts as leaving until it is released."""
+        queue, pool = self._queue, self._pool
+        if not (isinstance(queue, FairQueue) and queue.preemptible and (self._preemption_is_due or self._undecided)):
+            return []
+        self._preemption_is_due = False
+        self._survey()
+        self._head()
+        for entry in queue.claimants():
+            victims = Preemption(queue, entry).victims() if pool.is_feasible(entry.request.shape) else None
+            if victims is None:
+                continue
+            for holding in victims:
+                pool.leaving.add(holding)
+                pool.set_end(holding, now)
+            if victims:
+                queue.keep_first(entry)
+                self._undecided, self._promise = True, None
+            return victims
         return []
 
     def successor(self, holding: Holding, now: float) -> Request | None:
@@ -214,4 +274,10 @@ class Scheduler:
 
     def expected_start(self, request: Request, now: float) -> float | None:
         """If every job runs to its time limit and nothing more arrives. None if that does not tell."""
-        return None
+        self._survey()
+        self._head()
+        entry = self._entries.get(request.id)
+        if entry is None or not self._pool.is_feasible(request.shape):
+            return None
+        ahead = self._queue.ahead_of(entry, _MOST_AHEAD_IN_A_FORECAST)
+        return None if ahead is None else start_of_last(self._pool, [*ahead, entry], now, _MOST_AHEAD_IN_A_FORECAST)
