@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from controlplane.client.results import JobDetail as JobDetail
     from controlplane.client.results import Node as Node
     from controlplane.client.results import Output as Output
+    from controlplane.client.results import Reservation as Reservation
     from controlplane.client.results import Status as Status
     from controlplane.client.topologies import OperationFailed as OperationFailed
     from controlplane.client.topologies import Topology as Topology
@@ -38,7 +39,7 @@ _NAMES = {
     "controlplane_agents.rank.peers": "Peer Step",
     "controlplane_agents.rank.rank": "Message Rank bootstrap",
     "controlplane.client.client": "Client",
-    "controlplane.client.results": "ClusterEvent Completed Job JobDetail Node Output Status",
+    "controlplane.client.results": "ClusterEvent Completed Job JobDetail Node Output Reservation Status",
     "controlplane.errors": "ControlPlaneError Refused Unreachable UsageError",
 }
 _MODULE_OF = {name: module for module, names in _NAMES.items() for name in names.split()}

@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 import signal
+import time
 from collections.abc import Callable
 
 from controlplane.errors import UsageError
@@ -39,6 +40,24 @@ def parse_time(text: str) -> float:
     if seconds > limits.MAX_SECONDS:
         raise UsageError(f"the time {text} is longer than the limit of {limits.MAX_SECONDS // 86400:,} days")
     return seconds
+
+
+def parse_moment(text: str) -> float:
+    """Seconds since 1970, from a date or time in ISO form, `today`, `yesterday`, or how long ago: `2h`."""
+    from datetime import date, datetime, timedelta
+
+    plain = text.strip()
+    if plain.lower() in ("today", "yesterday"):
+        plain = str(date.today() - timedelta(plain.lower() == "yesterday"))
+    if plain.lower() == "now":
+        return time.time()
+    if re.fullmatch(f"(?:{_AMOUNT}){{1,5}}", plain.lower()):
+        return time.time() - parse_time(plain)
+    try:
+        return datetime.fromisoformat(plain).timestamp()
+    except (ValueError, OverflowError):
+        forms = "2027-03-01, 2027-03-01T14:30, today, yesterday, or how long ago: 90m, 2h, 7d"
+        raise UsageError(f"{text[:40]!r} is not a moment; write {forms}") from None
 
 
 def parse_size(text: str) -> int:

@@ -4,9 +4,17 @@ import sys
 from typing import Any
 
 from controlplane.cli.parsing import Parser, client_for, count
-from controlplane.cli.terminal import clock, print_json, print_json_list, print_table, printable, tally
-from controlplane.client.results import ClusterEvent
+from controlplane.cli.terminal import clock, print_json, print_json_list, print_table, printable, size, tally
+from controlplane.client.results import ClusterEvent, Node
 from controlplane_schemas.limits import MAX_INTEGER
+
+
+def _node_row(node: Node) -> tuple[object, ...]:
+    notes = [f"drained {node.drain_reason}"] if node.drain_reason else []
+    notes += [f"reserved as {node.reservation}"] if node.reservation else []
+    memory = f"{node.memory_used_mib / 1024:.1f}/{node.memory_mib / 1024:.1f}"
+    use = (f"{node.cpus_used}/{node.cpus}", memory, f"{node.gpus_used}/{node.gpus}")
+    return node.name, node.state, *use, clock(node.since), ",".join(node.labels) or "-", "; ".join(notes)
 
 
 def nodes(words: list[str]) -> int:
@@ -23,9 +31,16 @@ def nodes(words: list[str]) -> int:
         elif flags.json:
             print_json_list(node._asdict() for node in client.nodes())
         else:
-            rows = [(node.name, node.state, node.cpus, node.cpus_used, clock(node.since)) for node in client.nodes()]
-            print_table(("NAME", "STATE", "CPUS", "USED", "SINCE"), rows)
+            heading = ("NAME", "STATE", "CPUS", "GIB", "GPUS", "SINCE", "LABELS", "NOTE")
+            print_table(heading, map(_node_row, client.nodes()))
     return 0
+
+
+def _health(component: dict[str, Any]) -> str:
+    where = (
+        f"; {component['role']} on {component['host']} since {clock(component['since'])}" if component["host"] else ""
+    )
+    return f"{component['health']}{where}"
 
 
 def status(words: list[str]) -> int:
@@ -39,10 +54,13 @@ def status(words: list[str]) -> int:
         return 0
     facts = [
         ("cluster", found.cluster),
-        ("manager", f"on {found.manager} since {clock(found.since)}, epoch {found.epoch}"),
-        ("journal", f"{found.journal_seq} entries"),
+        *((component["kind"], _health(component)) for component in found.components),
+        ("journal", f"{found.journal_seq} entries, epoch {found.epoch}"),
+        ("policy", found.policy),
         ("nodes", tally(found.nodes)),
         ("CPUs", f"{found.cpus_used} of {found.cpus} in use"),
+        ("memory", f"{size(found.memory_used_mib)} of {size(found.memory_mib)} given out"),
+        *([("GPUs", f"{found.gpus_used} of {found.gpus} in use")] if found.gpus else ()),
         ("jobs", tally(found.jobs)),
         ("invalid events", found.invalid_events),
     ]
@@ -55,7 +73,7 @@ def _event_json(event: ClusterEvent) -> dict[str, Any]:
 
 
 def events(words: list[str]) -> int:
-    parser = Parser("events", "Print what has happened to jobs, nodes and managers, oldest first.")
+    parser = Parser("events", "Print what has happened to jobs, nodes and daemons, oldest first.")
     parser.add_argument("-f", "--follow", action="store_true", help="go on; with --json, one object a line")
     parser.add_argument("--job", metavar="ID", help="only this job's")
     parser.add_argument("--last", type=count(MAX_INTEGER, 0), metavar="N", help="start with the newest N")

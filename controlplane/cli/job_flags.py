@@ -8,12 +8,22 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, cast
 
+from controlplane.client.demands import parse_gres
 from controlplane.client.spec import JobOptions
 from controlplane.errors import UsageError
-from controlplane.units import one_of, parse_assignment, parse_nodelist, parse_routing, parse_time, whole_number
+from controlplane.units import (
+    one_of,
+    parse_assignment,
+    parse_nodelist,
+    parse_routing,
+    parse_size,
+    parse_time,
+    whole_number,
+)
 from controlplane_schemas import limits
 
 _task_count = whole_number(limits.MAX_TASKS)
+_gpu_count = whole_number(limits.MAX_GPUS, 0)
 
 
 class Flag:
@@ -32,6 +42,14 @@ JOB_FLAGS = (
     Flag("-N --nodes N", "spread them over exactly this many nodes", whole_number(limits.MAX_NODES)),
     Flag("--ntasks-per-node N", "at most this many on each node", _task_count),
     Flag("-c --cpus-per-task N", "CPUs for each task (default: 1)", whole_number(limits.MAX_CPUS)),
+    Flag("--mem SIZE", "memory on each node: 512M, 1.5G; a job that passes it is killed", parse_size),
+    Flag("--mem-per-task SIZE", "the same for each task", parse_size),
+    Flag("--mem-per-cpu SIZE", "the same for each of a task's CPUs", parse_size),
+    Flag("-G --gpus N", "GPUs for the whole job", _gpu_count),
+    Flag("--gpus-per-node N", "GPUs on each node", _gpu_count),
+    Flag("--gpus-per-task N", "GPUs for each task, which sees only its own", _gpu_count),
+    Flag("--gres gpu:N", "the same as --gpus-per-node", parse_gres, key="gpus_per_node"),
+    Flag("-C --constraint LABELS", "only nodes with these labels: ssd, gpu=a100, a&b, a|b"),
     Flag("-t --time TIME", "time limit: 90s, 5m, 2h, MINUTES, HH:MM:SS or DAYS-HH", parse_time),
     Flag("-J --job-name NAME", "default: the program's name", key="name"),
     Flag("-w --nodelist LIST", "run on these nodes: a,b or n[1-4]", parse_nodelist),
@@ -44,6 +62,13 @@ JOB_FLAGS = (
     Flag("-o --output FILE", "write output to FILE; expands %j %A %a %t %x %N"),
     Flag("-e --error FILE", "the same for stderr (default: with -o)"),
     Flag("-a --array LIST", "one independent element for each index: 1-1000, 1-9:2, 1-1000%50"),
+    Flag("--each-line FILE", "an array with one element for each line, which it gets in CPLANE_LINE"),
+    Flag("-d --dependency WHEN:ID", "start only afterok, afternotok or afterany those jobs"),
+    Flag("--retries N", "run again up to N times if it fails or is lost", whole_number(limits.MAX_RETRIES, 0)),
+    Flag("--service", "restart it whenever it ends, until it is cancelled"),
+    Flag("-H --hold", "do not start until `cplane release`"),
+    Flag("--class NAME", "its scheduling class (default: normal)", key="job_class"),
+    Flag("--reservation NAME", "run on the nodes of this reservation"),
     Flag("--keep-going", "a rank that fails does not end the others"),
 )
 

@@ -1,23 +1,20 @@
-"""`wait`, `jobs`, `show`, `cancel` and `signal`."""
+"""The commands that list jobs, wait for them and act on them."""
 
-import itertools
-import shlex
 import time
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 from controlplane.cli.attach import outcome
-from controlplane.cli.parsing import Parser, checked, client_for
-from controlplane.cli.terminal import clock, duration, print_json, print_json_list, print_table, say, tally
+from controlplane.cli.parsing import Parser, ask_for_each, checked, client_for
+from controlplane.cli.terminal import duration, print_json_list, print_table, say, tally
 from controlplane.client.client import target
-from controlplane.client.results import Job, JobDetail
+from controlplane.client.results import Job
 from controlplane.client.waiting import wait_for
-from controlplane.errors import Refused
-from controlplane.units import parse_signal
+from controlplane.units import one_of, parse_moment, parse_signal
 
 _NODES_SHOWN = 3
 _LONGEST_NAME = 32
 _FAILURES_SHOWN = 20
+_state = one_of(*get_args(get_type_hints(Job)["state"]))
 
 
 def job_json(job: Job) -> dict[str, Any]:
@@ -45,7 +42,7 @@ def wait(words: list[str]) -> int:
     return codes[0] if codes else 0
 
 
-def _elapsed(job: Job) -> str:
+def elapsed(job: Job) -> str:
     return "-" if job.started is None else duration((job.ended or time.time()) - job.started)
 
 
@@ -54,66 +51,39 @@ def _row(job: Job) -> list[object]:
     nodes = ",".join(job.nodes[:_NODES_SHOWN]) + (f",+{more}" if more > 0 else "")
     note = tally(job.elements) if job.elements and job.state != "pending" else job.message
     name = job.name if len(job.name) <= _LONGEST_NAME else job.name[: _LONGEST_NAME - 3] + "..."
-    return [job.id, name, job.owner, job.state, job.ntasks, _elapsed(job), nodes or "-", note]
+    return [job.id, name, job.owner, job.state, job.ntasks, elapsed(job), nodes or "-", note]
+
+
+def _states(text: str) -> list[str]:
+    return [*map(_state, text.split(","))]
 
 
 def jobs(words: list[str]) -> int:
     parser = Parser("jobs", "List the jobs that are pending or running.")
     parser.add_argument("-a", "--all", action="store_true", help="and those that have ended")
     parser.add_argument("--me", action="store_true", help="only your own")
+    add, moment = parser.add_argument, checked(parse_moment)
+    add("-u", "--user", help="only this user's")
+    add("-n", "--name", metavar="PATTERN", help="only those of this name, in which * and ? are wildcards")
+    add("-t", "--state", "--states", type=checked(_states), metavar="LIST", help="only those in these states")
+    add("-S", "--since", type=moment, metavar="WHEN", help="not those that ended before: 2h, 7d, today, 2027-03-01")
+    add("-E", "--until", type=moment, metavar="WHEN", help="not those that were submitted after")
     parser.add_json()
     flags = parser.parse_args(words)
     with client_for(flags) as client:
-        found = client.iter_jobs(flags.all, flags.me)
+        found = client.iter_jobs(
+            flags.all,
+            flags.me,
+            owner=flags.user,
+            name=flags.name,
+            states=flags.state,
+            since=flags.since,
+            until=flags.until,
+        )
         if flags.json:
             print_json_list(map(job_json, found))
         else:
             print_table(("ID", "NAME", "OWNER", "STATE", "TASKS", "TIME", "NODES", "NOTE"), map(_row, found))
-    return 0
-
-
-def _facts(detail: JobDetail) -> Iterator[tuple[str, object]]:
-    job, spec = detail.job, detail.spec or {}
-    yield from (("job", job.label), ("name", job.name), ("owner", job.owner), ("state", job.state))
-    if job.reason != job.state or job.message:
-        yield "reason", f"{job.reason}: {job.message}" if job.message else job.reason
-    if job.exit_code is not None:
-        yield "exit code", job.exit_code
-    if job.elements:
-        yield "elements", tally(job.elements)
-    yield from (("command", shlex.join(program["argv"])) for program in spec.get("programs", ()))
-    shown = {"cwd": "folder", "array": "array", "output": "output", "error": "error", "cpus_per_task": "CPUs a task"}
-    yield from ((label, spec[name]) for name, label in shown.items() if name in spec)
-    if "time_limit" in spec:
-        yield "time limit", duration(spec["time_limit"])
-    yield "tasks", job.ntasks
-    for label, moment in (("submitted", job.submitted), ("started", job.started), ("ended", job.ended)):
-        if moment is not None:
-            yield label, clock(moment)
-    if job.started is not None:
-        yield from (("elapsed", _elapsed(job)), ("nodes", ",".join(job.nodes)))
-
-
-def show(words: list[str]) -> int:
-    parser = Parser("show", "Say what a job is, what it waits for, or why it ended.")
-    parser.add_argument("job", metavar="ID")
-    parser.add_json()
-    flags = parser.parse_args(words)
-    with client_for(flags) as client:
-        detail = client.show(flags.job)
-    if flags.json:
-        print_json({**job_json(detail.job), "spec": detail.spec, "tasks": [task._asdict() for task in detail.tasks]})
-        return 0
-    print_table((), _facts(detail))
-    if len(detail.tasks) > 1:
-        print()
-        rows = []
-        for (step, node, code), group in itertools.groupby(detail.tasks, lambda t: (t.step, t.node, t.exit_code)):
-            ranks = [task.rank for task in group]
-            rows.append(
-                (step, f"{ranks[0]}-{ranks[-1]}" if ranks[1:] else ranks[0], node, "-" if code is None else code)
-            )
-        print_table(("STEP", "RANKS", "NODE", "EXIT"), rows)
     return 0
 
 
@@ -123,15 +93,37 @@ def cancel(words: list[str]) -> int:
     parser.add_argument("-s", "--signal", type=checked(parse_signal), default="TERM", help="send this first instead")
     flags = parser.parse_intermixed_args(words)
     requests = [{"type": "job.cancel", **target(job), "signal": flags.signal} for job in flags.jobs]
-    code = 0
+    return ask_for_each(flags, requests, harmless="ended")
+
+
+def _whole_jobs(command: str, description: str, words: list[str]) -> int:
+    parser = Parser(command, description)
+    parser.add_argument("jobs", nargs="+", metavar="ID")
+    flags = parser.parse_intermixed_args(words)
+    targets = [*map(target, flags.jobs)]
+    if any(each["index"] is not None for each in targets):
+        parser.error(f"{command} takes a whole array, not one element")
+    return ask_for_each(
+        flags, [{"type": f"job.{command}", "job": each["job"]} for each in targets], harmless="not_held"
+    )
+
+
+def hold(words: list[str]) -> int:
+    return _whole_jobs("hold", "Start nothing more of these jobs until they are released.", words)
+
+
+def release(words: list[str]) -> int:
+    return _whole_jobs("release", "Let held jobs start.", words)
+
+
+def rerun(words: list[str]) -> int:
+    parser = Parser("rerun", "Submit an ended job again, with the environment that it had, and print the new id.")
+    parser.add_argument("job", metavar="ID")
+    parser.add_argument("--failed", action="store_true", help="only the elements that did not complete")
+    flags = parser.parse_args(words)
     with client_for(flags) as client:
-        for call in client.session.complete(requests):
-            try:
-                call.result()
-            except Refused as refusal:
-                say(str(refusal))
-                code = code or int(refusal.code != "ended")  # That job is as its owner wants it.
-    return code
+        print(client.rerun(flags.job, flags.failed))
+    return 0
 
 
 def signal(words: list[str]) -> int:

@@ -28,7 +28,8 @@ def run(words: list[str]) -> int:
     description = "Run a job. Its output streams back, and its exit code becomes this command's."
     flags, command, options = JobParser("run", description, [LABEL]).parse(words)
     chosen = settings.load(flags.get("broker"))
-    request = submission(command, options, Origin(chosen), attached=True, stdin=_has_input() and "array" not in flags)
+    runs_once = not any(map(flags.get, ("array", "each_line", "retries", "service")))
+    request = submission(command, options, Origin(chosen), attached=True, stdin=runs_once and _has_input())
     with contextlib.closing(new_session(chosen, say)) as session:
         signals = _collect_signals()
         session.connect()

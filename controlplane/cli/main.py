@@ -17,11 +17,18 @@ COMMANDS = {
     "wait": ("jobs", "wait for jobs to end"),
     "logs": ("logs", "print a job's output"),
     "jobs": ("jobs", "list jobs"),
-    "show": ("jobs", "explain one job"),
+    "show": ("show", "explain one job"),
     "cancel": ("jobs", "end jobs"),
     "signal": ("jobs", "send a signal to a job's tasks"),
+    "hold": ("jobs", "keep jobs from starting"),
+    "release": ("jobs", "let held jobs start"),
+    "rerun": ("jobs", "submit an ended job again"),
     "topo": ("topo", "run a graph of devices through their states"),
     "nodes": ("cluster", "list the nodes, or remove one"),
+    "drain": ("admin", "give nodes no new work"),
+    "resume": ("admin", "give drained nodes work again"),
+    "reservation": ("admin", "set nodes aside for some users"),
+    "log-level": ("admin", "read or set a component's log level"),
     "status": ("cluster", "sum up the cluster"),
     "events": ("cluster", "print the cluster's events"),
     "serve": ("serve", "run the manager, the device controller or a gateway"),
@@ -32,7 +39,7 @@ COMMANDS = {
 
 
 def _overview() -> str:
-    lines = [f"  {name:<8} {summary}" for name, (_, summary) in COMMANDS.items()]
+    lines = [f"  {name:<12} {summary}" for name, (_, summary) in COMMANDS.items()]
     closing = (
         "With no --broker or CPLANE_BROKER, a private cluster on this machine serves. See `cplane COMMAND --help`."
     )
@@ -68,7 +75,7 @@ def _dispatch(arguments: list[str]) -> int:
     gc.freeze()
     gc.enable()
     try:
-        return int(getattr(module, name)(leading + rest))
+        return int(getattr(module, name.replace("-", "_"))(leading + rest))
     except SystemExit as request:  # After --help.
         return int(request.code or 0)
 

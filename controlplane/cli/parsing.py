@@ -2,11 +2,11 @@
 
 import argparse
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from controlplane.cli.terminal import say
 from controlplane.client.client import Client
-from controlplane.errors import UsageError
+from controlplane.errors import Refused, UsageError
 from controlplane.units import whole_number
 
 _Value = TypeVar("_Value")
@@ -47,3 +47,16 @@ def count(highest: int, lowest: int = 1) -> Callable[[str], int]:
 
 def client_for(options: argparse.Namespace) -> Client:
     return Client(options.broker, notify=say)
+
+
+def ask_for_each(options: argparse.Namespace, requests: list[dict[str, Any]], harmless: str = "") -> int:
+    """One refusal does not keep the others from being tried. A `harmless` one says that things are as wanted."""
+    code = 0
+    with client_for(options) as client:
+        for call in client.session.complete(requests):
+            try:
+                call.result()
+            except Refused as refusal:
+                say(str(refusal))
+                code = code or int(refusal.code != harmless)
+    return code

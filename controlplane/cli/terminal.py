@@ -56,5 +56,9 @@ def duration(seconds: float) -> str:
     return f"{minutes}m{int(seconds % 60):02}s"
 
 
+def size(mib: int) -> str:
+    return f"{mib} MiB" if (mib < 10240 and mib % 1024) or not mib else f"{mib / 1024:.4g} GiB"
+
+
 def tally(counts: dict[str, int]) -> str:
     return ", ".join(f"{count} {name}" for name, count in counts.items()) or "none"

@@ -7,20 +7,31 @@ import os
 import signal as signals
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from controlplane import settings
 from controlplane.client.connecting import new_session
 from controlplane.client.follower import Follower
 from controlplane.client.lines import Lines
-from controlplane.client.results import ClusterEvent, Completed, Job, JobDetail, Node, Output, Status, Task, build
+from controlplane.client.results import (
+    ClusterEvent,
+    Completed,
+    Job,
+    JobDetail,
+    Node,
+    Output,
+    Reservation,
+    Status,
+    Task,
+    build,
+)
 from controlplane.client.sender import InputSender
 from controlplane.client.session import FOREVER, Session
 from controlplane.client.spec import Command, JobOptions, Origin, submission
 from controlplane.client.waiting import wait_for
 from controlplane.errors import ControlPlaneError
-from controlplane.units import parse_job_id, parse_signal
+from controlplane.units import parse_job_id, parse_nodelist, parse_signal, parse_time
 
 if TYPE_CHECKING:
     from controlplane.client.topologies import Topologies
@@ -33,6 +44,20 @@ _CANCEL_SECONDS = 5.0
 
 def target(job: JobId) -> dict[str, Any]:
     return dict(zip(("job", "index"), parse_job_id(job), strict=True))
+
+
+def _given(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+class JobFilter(TypedDict, total=False):
+    owner: str | None
+    name: str | None
+    """It may have the wildcards of a shell."""
+    states: Sequence[str] | None
+    since: float | None
+    until: float | None
+    """Both in seconds since 1970: jobs that were pending or running at some time between them."""
 
 
 class Client:
@@ -149,15 +174,20 @@ class Client:
         """What the job has written so far, or with `follow` all of it until the job ends."""
         yield from Follower(self.session, *parse_job_id(job), follow=follow).read()
 
-    def iter_jobs(self, all: bool = False, own: bool = False) -> Iterator[Job]:
-        """Pending and running jobs by id, a page at a time; with `all`, those that have ended too."""
-        page: dict[str, Any] = {"more": True, "jobs": [{"id": 0}]}
+    def iter_jobs(self, all: bool = False, own: bool = False, **only: Unpack[JobFilter]) -> Iterator[Job]:
+        """Pending and running jobs by id, a page at a time. `all`, a state or a time brings in ended ones."""
+        if unknown := only.keys() - JobFilter.__optional_keys__:
+            raise TypeError(f"unexpected filter {min(unknown)!r}")
+        wanted = _given(**only)
+        past = set(wanted.get("states", ())) - {"pending", "running"} or wanted.keys() & {"since", "until"}
+        page: dict[str, Any] = {"more": True, "after": 0}
         while page["more"]:
-            page = self.session.call({"type": "job.list", "after": page["jobs"][-1]["id"], "ended": all, "own": own})
+            request = {"type": "job.list", "after": page["after"], "ended": all or bool(past), "own": own, **wanted}
+            page = self.session.call(request)
             yield from (build(Job, view) for view in page["jobs"])
 
-    def jobs(self, all: bool = False, own: bool = False) -> list[Job]:
-        return list(self.iter_jobs(all, own))
+    def jobs(self, all: bool = False, own: bool = False, **only: Unpack[JobFilter]) -> list[Job]:
+        return list(self.iter_jobs(all, own, **only))
 
     def show(self, job: JobId) -> JobDetail:
         reply = self.session.call({"type": "job.show", **target(job)})
@@ -166,7 +196,8 @@ class Client:
             for group in reply["tasks"]
             for rank, code in zip(group["ranks"], group["exit_codes"], strict=True)
         ]
-        return JobDetail(build(Job, reply["job"]), reply["spec"], sorted(tasks, key=lambda task: task[:2]))
+        reply.update(job=build(Job, reply["job"]), tasks=sorted(tasks, key=lambda task: task[:2]))
+        return JobDetail._make(reply[name] for name in JobDetail._fields)
 
     def cancel(self, job: JobId, signal: int | str = "TERM") -> None:
         """Returns once the cancel is durable. `wait` tells when the tasks are gone."""
@@ -175,11 +206,53 @@ class Client:
     def signal(self, job: JobId, signal: int | str) -> None:
         self.session.call({"type": "job.signal", **target(job), "signal": parse_signal(signal)})
 
+    def hold(self, job: int) -> None:
+        """Nothing more of the job starts until it is released. What is running goes on."""
+        self.session.call({"type": "job.hold", "job": job})
+
+    def release(self, job: int) -> None:
+        self.session.call({"type": "job.release", "job": job})
+
+    def rerun(self, job: JobId, failed: bool = False) -> int:
+        """Submit an ended job again, or with `failed` only what did not complete. Returns the new job's id."""
+        return int(self.session.call({"type": "job.rerun", **target(job), "failed": failed})["job"])
+
     def nodes(self) -> list[Node]:
         return [build(Node, view) for view in self.session.call({"type": "node.list"})["nodes"]]
 
     def remove_node(self, node: str) -> None:
         self.session.call({"type": "node.remove", "node": node})
+
+    def drain(self, node: str, reason: str | None = None) -> None:
+        """The node gets no new work until it is resumed."""
+        self.session.call(_given(type="node.drain", node=node, reason=reason))
+
+    def resume(self, node: str) -> None:
+        self.session.call({"type": "node.resume", "node": node})
+
+    def create_reservation(
+        self,
+        name: str,
+        nodes: int | str | Sequence[str] = 1,
+        users: Sequence[str] = (),
+        time: float | str | None = None,
+    ) -> None:
+        """Set aside that many `nodes`, or those named, for `users` (default: the caller)."""
+        listed = parse_nodelist(nodes) if isinstance(nodes, str) else nodes
+        which = {"nodes": listed} if isinstance(listed, int) else {"nodelist": list(listed)}
+        duration = (parse_time(time) if isinstance(time, str) else time) or None
+        names = [users] if isinstance(users, str) else list(users)
+        self.session.call(_given(type="reservation.create", name=name, users=names, duration=duration, **which))
+
+    def reservations(self) -> list[Reservation]:
+        return [build(Reservation, view) for view in self.session.call({"type": "reservation.list"})["reservations"]]
+
+    def delete_reservation(self, name: str) -> None:
+        self.session.call({"type": "reservation.delete", "name": name})
+
+    def log_level(self, component: str, level: str | None = None) -> str:
+        """Read or set that of the manager, the controller, the gateways or a node's agent."""
+        return str(self.session.call(_given(type="log.level", component=component, level=level))["level"])
 
     def status(self) -> Status:
         return build(Status, self.session.call({"type": "cluster.status"})["status"])

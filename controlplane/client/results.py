@@ -44,6 +44,13 @@ class JobDetail(NamedTuple):
     spec: dict[str, Any] | None
     """What was asked for, without the environment. Only the owner and admins see it."""
     tasks: list[Task]
+    expected_start: float | None
+    """For a pending job, where the time limits of those before it allow an estimate."""
+    cpu_seconds: float | None
+    peak_mib: int | None
+    cause: dict[str, Any] | None
+    """The first thing that went wrong: `reason`, `message`, `exit_code`, and where known `node` and `rank`."""
+    stderr_tail: str
 
 
 class Output(NamedTuple):
@@ -72,7 +79,22 @@ class Node(NamedTuple):
     state: str
     cpus: int
     cpus_used: int
+    memory_mib: int
+    memory_used_mib: int
+    gpus: int
+    gpus_used: int
+    labels: list[str]
+    reservation: str | None
+    drain_reason: str | None
     since: float
+
+
+class Reservation(NamedTuple):
+    name: str
+    nodes: list[str]
+    users: list[str]
+    since: float
+    until: float | None
 
 
 class Status(NamedTuple):
@@ -81,9 +103,16 @@ class Status(NamedTuple):
     manager: str
     since: float
     journal_seq: int
+    policy: str
+    components: list[dict[str, Any]]
+    """Each daemon of the head: `kind`, `host`, `role`, `since`, and `health`, which is "ok" or says what is wrong."""
     nodes: dict[str, int]
     cpus: int
     cpus_used: int
+    memory_mib: int
+    memory_used_mib: int
+    gpus: int
+    gpus_used: int
     jobs: dict[str, int]
     invalid_events: int
 
@@ -95,7 +124,7 @@ class ClusterEvent(NamedTuple):
     details: dict[str, Any]
 
 
-_Result = TypeVar("_Result", Job, Node, Status)
+_Result = TypeVar("_Result", Job, Node, Reservation, Status)
 
 
 def build(kind: type[_Result], view: Mapping[str, Any]) -> _Result:

@@ -1,9 +1,10 @@
 """Turns a command and its options into the job that is sent."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
+from controlplane.client.demands import line_fields, resource_fields
 from controlplane.errors import UsageError
 from controlplane.settings import Settings
 from controlplane.units import parse_nodelist, parse_time
@@ -24,6 +25,14 @@ class JobOptions(TypedDict, total=False):
     cpus_per_task: int | None
     time: float | str | None
     """Seconds, or text as the CLI takes it."""
+    mem: int | str | None
+    """MiB, or text as the CLI takes it. So are the next two."""
+    mem_per_task: int | str | None
+    mem_per_cpu: int | str | None
+    gpus: int | None
+    gpus_per_node: int | None
+    gpus_per_task: int | None
+    constraint: str | None
     name: str | None
     nodelist: str | Sequence[str] | None
     exclusive: bool
@@ -36,6 +45,15 @@ class JobOptions(TypedDict, total=False):
     output: StrPath | None
     error: StrPath | None
     array: str | range | None
+    each_line: StrPath | Iterable[str] | None
+    """A file, or the lines themselves."""
+    dependency: str | None
+    retries: int | None
+    service: bool
+    hold: bool
+    job_class: str | None
+    """The flag is --class."""
+    reservation: str | None
     keep_going: bool
     also: Sequence[tuple[int, Command]]
     """More programs in the same launch, each with its number of tasks."""
@@ -126,7 +144,15 @@ def submission(command: Command, options: JobOptions, origin: Origin, **extra: b
         "output": None if output is None else os.fspath(output),
         "error": None if error is None else os.fspath(error),
         "keep_going": options.get("keep_going") or None,
+        "retries": options.get("retries") or None,
+        "service": options.get("service") or None,
+        "held": options.get("hold") or None,
+        "job_class": options.get("job_class"),
+        "reservation": options.get("reservation"),
+        **resource_fields(options),
     }
+    if (lines := options.get("each_line")) is not None:
+        optional.update(line_fields(lines, _array(options.get("array"))))
     added = dict(options.get("env") or {})
     spec = {
         "programs": [{"argv": _argv(command), "tasks": ntasks}, *others],
@@ -135,6 +161,6 @@ def submission(command: Command, options: JobOptions, origin: Origin, **extra: b
         "env": added,
         **{name: value for name, value in optional.items() if value is not None},
     }
-    check_size(spec, "the arguments and environment", origin.environment_size)
+    check_size(spec, f"the {'lines, ' if 'lines' in spec else ''}arguments and environment", origin.environment_size)
     spec["env"] = {**origin.environment, **added} if added else origin.environment
     return {"type": "job.submit", "spec": {**spec, **extra}}

@@ -1,7 +1,6 @@
 """The device controller's shell."""
 
 import asyncio
-import socket
 from typing import Any
 
 import structlog
@@ -12,6 +11,7 @@ from controlplane.controller.topology import Topologies
 from controlplane.errors import Refused
 from controlplane_agents.runtime.connection import Fatal, first_of, lead_or_stand_by, until_lost
 from controlplane_agents.runtime.port import Delivery, Port
+from controlplane_agents.runtime.presence import Presence
 from controlplane_schemas import routes
 from controlplane_schemas.bus import Bus, Connect
 from controlplane_schemas.trust import Forbidden, Trust, caller
@@ -24,29 +24,35 @@ class Controller:
         self._connect = connect
         self._log = structlog.get_logger(component="controller")
         self._stopping = asyncio.Event()
+        self._presence = Presence("controller")
 
     def stop(self) -> None:
         self._stopping.set()
 
     async def run(self) -> None:
-        await lead_or_stand_by("controller", self._connect, self._serve, self._stopping)
+        await lead_or_stand_by(self._presence, self._connect, self._serve, self._stopping)
 
     async def _serve(self, bus: Bus) -> None:
         port = Port(bus, "controller")
         own, inbox = Caller(port), asyncio.Queue[Delivery]()
 
         def receive(delivery: Delivery) -> None:
-            own.take(delivery.event) if "to" in delivery.event else inbox.put_nowait(delivery)
+            if "to" in delivery.event:
+                own.take(delivery.event)
+                self._presence.take(delivery.event)
+            else:
+                inbox.put_nowait(delivery)
 
         replies = (routes.REPLIES, routes.reply_key(bus.account, own.token))
         await port.listen(routes.CONTROLLER_QUEUE, [(routes.COMMANDS, routes.CONTROLLER_KEY), replies], receive)
         try:
-            await first_of(self._lead(port, own, inbox), until_lost(bus), self._stopping.wait())
+            beating = self._presence.keep_beating(bus, "leader", own.token, self._stopping)
+            await first_of(self._lead(port, own, inbox), beating, until_lost(bus), self._stopping.wait())
         finally:
             self.leading.clear()
 
     async def _lead(self, port: Port, own: Caller, inbox: "asyncio.Queue[Delivery]") -> None:
-        epoch = (await _insist(own, {"type": "controller.register", "host": socket.gethostname()}))["job"]
+        epoch = (await _insist(own, {"type": "controller.register"}))["job"]
         listing = await _insist(own, {"type": "topology.list"})
         desk, tasks = Desk(Topologies(own, epoch)), set[asyncio.Task[None]]()
         for record in listing["records"]:

@@ -13,9 +13,10 @@ from controlplane.client.embedded import SOCKET
 from controlplane.controller.service import Controller
 from controlplane.daemons.running import default_node_name, on_stop_signal, usable_cpus
 from controlplane.gateway.service import Gateway, user_name
-from controlplane.manager import commands, nodes
+from controlplane.manager import lifecycle, nodes
+from controlplane.manager.policy import Policy
 from controlplane.manager.service import Manager
-from controlplane.manager.state import Policy, State
+from controlplane.manager.state import State
 from controlplane.store.sqlite import Store
 from controlplane_agents.agent.core import NodeSpec
 from controlplane_agents.agent.network import LOCAL_ONLY
@@ -129,7 +130,7 @@ class EmbeddedCluster:
         def cancel_all(state: State) -> None:
             cause = causes.cause("cancelled", "cancelled", 128 + signal.SIGTERM, "the embedded cluster was stopped")
             for job in reversed(list(state.jobs.values())):
-                commands.cancel_job(state, job, cause)
+                lifecycle.cancel_job(state, job, cause)
 
         had_jobs, give_up = bool(self._state.jobs), self._loop.time() + 4 * GRACE_SECONDS
         while self._state.jobs and self._loop.time() < give_up:  # A connected client may still submit.

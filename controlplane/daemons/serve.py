@@ -11,8 +11,8 @@ from controlplane import settings
 from controlplane.controller.service import Controller
 from controlplane.daemons.running import Component, rabbit, run_daemon, run_together
 from controlplane.gateway.service import Gateway
+from controlplane.manager.policy import Policy
 from controlplane.manager.service import Manager
-from controlplane.manager.state import Policy
 from controlplane.store.sqlite import Store
 from controlplane_agents.runtime.connection import Fatal, first_of
 from controlplane_agents.runtime.files import try_lock
@@ -25,9 +25,8 @@ _LOCK_POLL_SECONDS = 0.2
 class ServeOptions(NamedTuple):
     components: list[str]
     socket: str | None
-    admins: list[str]
-    gateway_accounts: list[str]
-    lost_after: float
+    policy: Policy
+    """Its trust lacks the manager's account, which the broker's address gives."""
 
 
 class _StoredManager:
@@ -75,10 +74,7 @@ def serve(broker: str | None, options: ServeOptions) -> None:
     async def main() -> None:
         components: list[Component] = []
         if "manager" in options.components:
-            policy = Policy(
-                {"manager": address.account, "admins": options.admins, "gateways": options.gateway_accounts},
-                lost_after=options.lost_after,
-            )
+            policy = options.policy._replace(trust={**options.policy.trust, "manager": address.account})
             components.append(_StoredManager(connect, os.path.join(settings.home(), "manager"), policy))
         if "controller" in options.components:
             components.append(Controller(connect))

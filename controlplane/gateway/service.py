@@ -1,6 +1,7 @@
 """The gateway. It names each caller by the socket's peer credentials, and validates replies for it."""
 
 import asyncio
+import contextlib
 import itertools
 import os
 import pwd
@@ -11,8 +12,10 @@ from collections.abc import Callable
 import structlog
 
 from controlplane.bus.bounce import bounces, by_key
+from controlplane_agents.runtime import log
 from controlplane_agents.runtime.connection import first_of, stay_connected, until_lost
 from controlplane_agents.runtime.link import Link
+from controlplane_agents.runtime.presence import Presence
 from controlplane_agents.runtime.sockets import peer_uid
 from controlplane_schemas import limits, routes, wire
 from controlplane_schemas.bus import Bus, Connect, Message
@@ -20,6 +23,7 @@ from controlplane_schemas.validation import request_id, validated
 from controlplane_schemas.wire import Event, InvalidEvent
 
 _UNREAD_BYTES = 256 * limits.MIB
+_OWN = "own"
 CONNECTIONS_A_USER = 4096
 
 
@@ -67,6 +71,7 @@ class Gateway:
         self._connections: Counter[str] = Counter()
         self._bus: Bus | None = None
         self._stopping = asyncio.Event()
+        self._presence = Presence("gateway")
         self._farewell: Event | None = None
 
     def stop(self, farewell: Event | None = None) -> None:
@@ -95,7 +100,8 @@ class Gateway:
         self._bus = bus
         self.connected.set()
         try:
-            await first_of(until_lost(bus), self._stopping.wait())
+            beating = self._presence.keep_beating(bus, "serving", f"{self._token}.{_OWN}", self._stopping)
+            await first_of(beating, until_lost(bus), self._stopping.wait())
         finally:
             self._bus = None
 
@@ -114,6 +120,8 @@ class Gateway:
     def forward(self, caller: _Caller, body: bytes) -> None:
         self.on_activity()
         requests = self._valid(caller, body, routes.COMMANDS)
+        if log.level_of("gateway") == "debug":
+            self._log.debug("forwarding", caller=caller.user, types=[request["type"] for request in requests])
         bus = self._bus
         if bus is None or bus.blocked:
             why = f"the broker has an alarm ({bus.blocked})" if bus else "the gateway has no connection to the broker"
@@ -151,6 +159,10 @@ class Gateway:
     def _on_reply(self, message: Message) -> None:
         if caller := self._caller_at(message.key):
             self._deliver(caller, self._valid(caller, message.body, routes.REPLIES))
+        elif message.key.endswith(f".{_OWN}"):
+            with contextlib.suppress(InvalidEvent):
+                for reply in wire.decode(message.body)["events"]:
+                    self._presence.take(validated(reply, routes.REPLIES))
 
     def _on_returned(self, message: Message) -> None:
         if caller := self._caller_at(message.reply_to):

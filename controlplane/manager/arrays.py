@@ -26,6 +26,16 @@ class Indexes:
         which = bisect.bisect_right(self._offsets, position) - 1
         return self._ranges[which][position - self._offsets[which]]
 
+    def without(self, others: list[int]) -> str:
+        """The rest, as text that `parse_array` reads. Empty if there is none."""
+        gone, items = sorted(others), []
+        for span in self._ranges:
+            inside = gone[bisect.bisect_left(gone, span.start) : bisect.bisect_right(gone, span[-1])]
+            for before, after in itertools.pairwise([span.start - span.step, *inside, span[-1] + span.step]):
+                if rest := range(before + span.step, after, span.step):
+                    items.append(f"{rest[0]}-{rest[-1]}:{rest.step}" if len(rest) > 1 else str(rest[0]))
+        return ",".join(items) + (f"%{self.cap}" if self.cap and items else "")
+
     def position(self, index: int) -> int | None:
         which = bisect.bisect_right(self._firsts, index) - 1
         if which < 0 or index not in self._ranges[which]:

@@ -1,17 +1,16 @@
-"""Submit, cancel and signal."""
+"""Users' commands on jobs."""
 
-import posixpath
 import signal
 
-from controlplane.manager import lifecycle
+from controlplane.manager import admission, dependencies, dispatch, lifecycle
 from controlplane.manager.arrays import Indexes, parse_array
 from controlplane.manager.ledger import Refusal
 from controlplane.manager.model import Job
-from controlplane.manager.state import State, shape_of
-from controlplane.store.rows import AllocationRow, JobRow, SpecRow
-from controlplane_schemas import causes, limits
+from controlplane.manager.state import State
+from controlplane.store.rows import AllocationRow, JobRow
+from controlplane_schemas import causes
 from controlplane_schemas.events.fields import Cause
-from controlplane_schemas.events.jobs import Cancel, JobSpec, Signal, Submit, Target
+from controlplane_schemas.events.jobs import Cancel, Hold, JobSpec, Rerun, Signal, Submit, Target
 from controlplane_schemas.names import job_label
 from controlplane_schemas.trust import may_act_on
 
@@ -20,73 +19,68 @@ _SIGNALS_KEPT = 32
 
 def submit(state: State, user: str, command: Submit) -> int:
     spec = command["spec"]
-    environment = spec.pop("env", {})
-    check_text(spec, environment)
-    if state.policy.overcommit:
-        spec["overcommit"] = True
-    tasks = _check_shape(state, spec)
-    try:
-        indexes = parse_array(spec.get("array"))
-    except ValueError as error:
-        raise Refusal("invalid", str(error)) from None
-    job = admit(state, user, spec, environment, tasks, indexes)
+    return _take_in(state, user, spec, spec.pop("env", {}))
+
+
+def _take_in(state: State, user: str, spec: JobSpec, environment: dict[str, str]) -> int:
+    indexes = admission.check(state, user, spec, environment)
+    dependencies.check(state, spec.get("dependencies", []))
+    job = admission.admit(state, user, spec, environment, indexes)
+    dependencies.enrol(state, job)
+    if job.id in state.jobs:
+        lifecycle.settle_job(state, job)
+    return job.id
+
+
+def rerun(state: State, user: str, command: Rerun) -> int:
+    """A new job for the same owner, with the same environment, and no dependencies."""
+    row, index = known_job(state, command["job"]), command.get("index")
+    check_access(state, user, row)
+    if row.get("is_topology"):
+        raise Refusal("invalid", f"job {row['id']} is a topology; use `cplane topo up`")
+    if row["ended"] is None or state.ledger.pending("jobs", (row["id"],)):
+        raise Refusal("not_ended", f"job {row['id']} has not ended yet")
+    stored = state.history.spec(row["id"])
+    spec, indexes = stored["spec"], parse_array(stored["spec"].get("array"))
+    for attached_only in ("dependencies", "attached", "stdin"):
+        spec.pop(attached_only, None)  # type: ignore[misc]
+    if index is not None:
+        element_position(row, indexes, index)
+        indexes, spec["array"] = parse_array(str(index)), str(index)
+    if command["failed"]:
+        left = indexes.without(
+            state.history.completed_indexes(row["id"]) if row["state"] != "failed" or row["is_array"] else []
+        )
+        if not left:
+            raise Refusal("nothing_failed", f"all of job {job_label(row['id'], index)} has completed")
+        if row["is_array"]:
+            spec["array"] = left
+    return _take_in(state, row["owner"], spec, state.stored_environment(stored["environment"]))
+
+
+def hold(state: State, user: str, command: Hold) -> int:
+    job = _live_job(state, user, {"job": command["job"]})
+    queued = [allocation for allocation in job.allocations.values() if allocation.row["started"] is None]
+    if not (job.unassigned or queued or job.may_run_again):
+        raise Refusal("running", f"job {job.id} is running, and nothing of it is left to hold")
+    if "held_by" not in job.row or user != job.row["owner"]:
+        job.row["held_by"] = user
+    state.ledger.announce("job.held", job=job.id, user=user)
+    dispatch.recall(state, queued)
     lifecycle.settle_job(state, job)
     return job.id
 
 
-def admit(state: State, user: str, spec: JobSpec, environment: dict[str, str], tasks: int, indexes: Indexes) -> Job:
-    name = spec.setdefault(
-        "name", posixpath.basename(spec["programs"][0]["argv"][0])[: limits.MAX_NAME_LENGTH] or "job"
-    )
-    ledger = state.ledger
-    row: JobRow = {
-        "id": ledger.next_id("job"),
-        "owner": user,
-        "name": name,
-        "is_array": "array" in spec,
-        "tasks": tasks,
-        "state": "pending",
-        "revision": 0,
-        "submitted": ledger.now,
-        "started": None,
-        "ended": None,
-        "nodes": [],
-        "progress": {"size": len(indexes), "cursor": 0, "returned": [], "withdrawn": [], "counts": {}},
-        "cancelled": None,
-        "cause": None,
-    }
-    stored: SpecRow = {"spec": spec, "environment": state.keep_environment(environment)}
-    job = state.add_job(row, spec, stored["environment"], indexes)
-    ledger.put("specs", (job.id,), stored)
-    ledger.announce("job.submitted", job=job.id, owner=user, state="pending")
-    return job
-
-
-def check_text(spec: JobSpec, environment: dict[str, str]) -> None:
-    if any("\0" in "".join(program["argv"]) for program in spec["programs"]):
-        raise Refusal("invalid", "an argument contains a NUL character")
-    if not all(program["argv"][0] for program in spec["programs"]):
-        raise Refusal("invalid", "the program's name is empty")
-    names = "".join(environment)
-    if "" in environment or "=" in names or "\0" in names or "\0" in "".join(environment.values()):
-        raise Refusal("invalid", "an environment variable has an empty name, '=' in its name, or a NUL character")
-    if not spec["cwd"].startswith("/"):
-        raise Refusal("invalid", "the working folder must be an absolute path")
-    if "array" in spec and spec.get("stdin"):
-        raise Refusal("invalid", "an array cannot read standard input")
-
-
-def _check_shape(state: State, spec: JobSpec) -> int:
-    shape = shape_of(spec)
-    if shape.tasks > limits.MAX_TASKS:
-        raise Refusal("too_large", f"the job has {shape.tasks:,} tasks, and the limit is {limits.MAX_TASKS:,}")
-    if shape.nodes and shape.nodes > shape.tasks:
-        raise Refusal("invalid", f"{shape.tasks} tasks cannot fill {shape.nodes} nodes")
-    if shape.nodes and shape.tasks_per_node and shape.nodes * shape.tasks_per_node < shape.tasks:
-        raise Refusal("invalid", f"{shape.tasks} tasks do not fit {shape.nodes} nodes at {shape.tasks_per_node} a node")
-    if why := state.scheduler.why_never(shape):
-        raise Refusal("too_wide", why)
-    return shape.tasks
+def release(state: State, user: str, command: Hold) -> int:
+    job = _live_job(state, user, {"job": command["job"]})
+    if "held_by" not in job.row:
+        raise Refusal("not_held", f"job {job.id} is not held")
+    if job.row["held_by"] != user:
+        state.require_admin(user, f"lift a hold by {job.row['held_by']}")
+    del job.row["held_by"]
+    state.ledger.announce("job.released", job=job.id, user=user)
+    lifecycle.settle_job(state, job)
+    return job.id
 
 
 def known_job(state: State, job: int) -> JobRow:
@@ -123,10 +117,12 @@ def cancel(state: State, user: str, command: Cancel) -> int:
     cause = causes.cause("cancelled", "cancelled", 128 + first_signal, f"cancelled by {user}")
     index = command.get("index")
     if index is None:
-        cancel_job(state, job, cause, first_signal)
+        lifecycle.cancel_job(state, job, cause, first_signal)
         return job.id
     position = element_position(job.row, job.indexes, index)
     if index in job.allocations:
+        job.allocations[index].row["final"] = True
+        state.save(job.allocations[index])
         lifecycle.stop(state, job.allocations[index], cause, first_signal)
     elif job.withdraw(index, position):
         _record_withdrawal(state, job, index, cause)
@@ -135,23 +131,12 @@ def cancel(state: State, user: str, command: Cancel) -> int:
     return job.id
 
 
-def cancel_job(state: State, job: Job, cause: Cause, first_signal: int = signal.SIGTERM) -> None:
-    job.row["cancelled"] = job.row["cancelled"] or cause
-    job.count("cancelled", job.unassigned)
-    progress = job.row["progress"]
-    progress["cursor"], progress["returned"], progress["withdrawn"] = progress["size"], [], []
-    # Queued ones go first, so that none starts in the place of one that has just been stopped.
-    for allocation in sorted(job.allocations.values(), key=lambda each: each.row["started"] is not None):
-        lifecycle.stop(state, allocation, cause, first_signal)
-    lifecycle.settle_job(state, job)
-
-
 def _record_withdrawal(state: State, job: Job, index: int, cause: Cause) -> None:
     row: AllocationRow = {
         "id": state.ledger.next_id("launch"),
         "job": job.id,
         "index": index,
-        "attempt": 1,
+        "attempt": job.attempt_of(index),
         "slot": 0,
         "shares": [],
         "started": None,
@@ -159,7 +144,7 @@ def _record_withdrawal(state: State, job: Job, index: int, cause: Cause) -> None
         "cause": cause,
     }
     state.ledger.put("allocations", (row["id"],), row)
-    lifecycle.record_end(state, job, index, cause)
+    lifecycle.record_end(state, job, row)
 
 
 def send_signal(state: State, user: str, command: Signal) -> int:

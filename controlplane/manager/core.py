@@ -3,9 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
-from controlplane.manager import commands, dispatch, nodes, topologies
+from controlplane.manager import (
+    commands,
+    components,
+    dependencies,
+    dispatch,
+    nodes,
+    reservations,
+    retention,
+    retries,
+    topologies,
+)
 from controlplane.manager.ledger import Effects, Refusal
-from controlplane.manager.state import Policy, State
+from controlplane.manager.policy import Policy
+from controlplane.manager.state import State
 from controlplane.store.history import History
 from controlplane.store.rows import CommandRow
 from controlplane_schemas import routes
@@ -17,6 +28,13 @@ COMMANDS: dict[str, Callable[[State, str, Any], int | None]] = {
     "job.submit": commands.submit,
     "job.cancel": commands.cancel,
     "job.signal": commands.send_signal,
+    "job.hold": commands.hold,
+    "job.release": commands.release,
+    "job.rerun": commands.rerun,
+    "node.drain": nodes.drain,
+    "node.resume": nodes.drain,
+    "reservation.create": reservations.create,
+    "reservation.delete": reservations.delete,
     "node.remove": nodes.remove_node,
     "topology.create": topologies.create,
     "topology.revise": topologies.revise,
@@ -24,8 +42,11 @@ COMMANDS: dict[str, Callable[[State, str, Any], int | None]] = {
     "topology.note": topologies.note,
     "controller.register": topologies.register,
 }
-_REMEMBER_COMMANDS_SECONDS = 86400
-_FORGET_AT_ONCE = 2000
+PASSING: dict[str, Callable[[State, str, Any], Event]] = {
+    "component.heartbeat": components.heartbeat,
+    "log.level": components.log_level,
+}
+"""Commands that are safe to repeat, and so are not recorded."""
 
 
 class ManagerCore:
@@ -38,8 +59,14 @@ class ManagerCore:
     def set_time(self, now: float) -> None:
         self.state.ledger.now = now
 
-    def boot(self, host: str) -> None:
-        self.state.ledger.announce("manager.boot", host=host, epoch=self.epoch)
+    def boot(self, host: str, process: str = "") -> None:
+        state = self.state
+        state.process = process
+        components.take_lead(state, host, self.epoch)
+        for job in list(state.jobs.values()):
+            dependencies.enrol(state, job)
+        for job in state.jobs.values():
+            state.offer(job)
         self.state.orders.tell(routes.ALL_NODES_KEY, "node.resync")
 
     def shut_down(self, host: str) -> None:
@@ -48,6 +75,11 @@ class ManagerCore:
     def command(self, user: str, event: Any) -> Event:
         """Apply a command once, however often it is repeated. The reply must wait for the commit."""
         state, now = self.state, self.state.ledger.now
+        if event["type"] in PASSING:
+            try:
+                return PASSING[event["type"]](state, user, event)
+            except Refusal as refusal:
+                return error_reply(event["id"], refusal.code, str(refusal))
         name = f"{escape(user)}.{event['id']}"
         earlier: CommandRow | None = state.ledger.pending("commands", (name,)) or state.history.command(name)
         if earlier:
@@ -80,9 +112,13 @@ class ManagerCore:
         state = self.state
         nodes.pass_time(state, seconds)
         dispatch.recall_stalled(state)
-        for name in state.history.commands_before(state.ledger.now - _REMEMBER_COMMANDS_SECONDS, _FORGET_AT_ONCE):
-            state.ledger.put("commands", (name,), None)
+        components.pass_time(state, seconds)
+        reservations.expire(state)
+        retries.wake_sleepers(state)
+        dispatch.preempt(state)
+        retention.forget_old(state)
 
     def settle(self) -> Effects:
+        dependencies.pass_on_endings(self.state)
         dispatch.dispatch(self.state)
         return self.state.ledger.close(first=self.state.orders.close())

@@ -3,6 +3,7 @@
 import bisect
 import signal
 
+from controlplane.manager import retries
 from controlplane.manager.model import Allocation, Job, Node, Slot, Step
 from controlplane.manager.orders import directive_for
 from controlplane.manager.state import State
@@ -20,14 +21,15 @@ _QUEUED_SECONDS = 0.05
 
 def assign(state: State, job: Job, slot: Slot) -> None:
     """Give the job's next element to `slot`: to start at once if the slot is empty, else to follow."""
-    number = state.ledger.next_id("launch")
+    number, index = state.ledger.next_id("launch"), job.take_index()
     row: AllocationRow = {
         "id": number,
         "job": job.id,
-        "index": job.take_index(),
-        "attempt": 1,
+        "index": index,
+        "attempt": job.attempt_of(index),
         "slot": slot.id,
         "shares": list(slot.placement),
+        "seating": slot.seating,
         "started": None,
         "ended": None,
     }
@@ -52,6 +54,10 @@ def _start(state: State, allocation: Allocation, when: float) -> None:
     allocation.row["started"] = when
     state.save(allocation)
     job.count("running", 1)
+    if allocation.id != allocation.slot.id:
+        state.scheduler.renew(allocation.slot.holding, job.request, when)
+    if allocation.row["attempt"] > 1 and not job.row["is_array"]:
+        job.row["attempt"] = allocation.row["attempt"]
     known = job.row["nodes"]
     if job.row["is_array"]:
         known += [share.node for share in allocation.slot.placement if share.node not in known]
@@ -95,9 +101,24 @@ def take_report(state: State, node: Node, step: Step, report: PartReport) -> Non
     if is_open and "failure" in report and "failure" not in allocation.row:
         allocation.row["failure"] = report["failure"]
         state.save(allocation)
+    if is_open and "stderr_tail" in report:
+        _note_last_words(state, allocation, node, report["stderr_tail"])
     if is_open and report["state"] == "ended":
+        for row in (allocation.row, allocation.job.row) if "cpu_seconds" in report else ():
+            row["cpu_seconds"] = round(row.get("cpu_seconds", 0) + report["cpu_seconds"], 6)
+            row["peak_mib"] = max(row.get("peak_mib", 0), report.get("peak_mib", 0))
+        state.save(allocation)
         part: PartRow = {"exit_codes": report.get("exit_codes", []), "output": report.get("output", 0)}
         end_part(state, node, step, part, report.get("elapsed"))
+
+
+def _note_last_words(state: State, allocation: Allocation, node: Node, tail: str) -> None:
+    """Those of the node that the cause names, or if it names none, of the first that has any."""
+    row = allocation.row
+    cause = row.get("cause") or row.get("failure")
+    if tail and cause and cause.get("node", None if "stderr_tail" in row else node.name) == node.name:
+        row["stderr_tail"] = tail
+        state.save(allocation)
 
 
 def lose_part(state: State, node: Node, step: Step, why: str) -> None:
@@ -135,11 +156,13 @@ def _end(state: State, allocation: Allocation, elapsed: float | None) -> None:
             row["started"] = now - elapsed  # The node started it, at a time that the manager did not see.
         slot.depth = min(2 * slot.depth + 1, _DEEPEST_QUEUE, int(_QUEUED_SECONDS / max(elapsed, 1e-4)))
     row.pop("directive", None)
+    row.pop("seating", None)
     row["cause"] = row.get("cause") or row.get("failure") or causes.COMPLETED
     row["ended"] = now
     state.save(allocation)
     _vacate(state, allocation)
-    record_end(state, allocation.job, row["index"], row["cause"])
+    if not retries.run_again(state, allocation):
+        record_end(state, allocation.job, row)
 
 
 def _take_returned(state: State, node: Node, step: Step) -> None:
@@ -162,6 +185,9 @@ def _take_back(state: State, allocation: Allocation, node: Node) -> None:
     ledger.put("steps", (allocation.id, step.launch), None)
     _vacate(state, allocation)
     bisect.insort(job.row["progress"]["returned"], allocation.row["index"])
+    if cancelled := job.row["cancelled"]:
+        cancel_pending(state, job, cancelled)
+        return
     if job.row["state"] == "running" and not any(job.row["progress"]["counts"].values()):
         job.row["state"], job.row["started"], job.row["nodes"] = "pending", None, []
         ledger.announce("job.requeued", job=job.id, owner=job.row["owner"], state="pending")
@@ -186,10 +212,11 @@ def start_successor(state: State, slot: Slot) -> None:
         _start(state, first, state.ledger.now)
 
 
-def record_end(state: State, job: Job, index: int, cause: Cause) -> None:
+def record_end(state: State, job: Job, ended: AllocationRow) -> None:
+    index, cause = ended["index"], ended["cause"]
     job.count(cause["state"], 1)
     if not job.row["is_array"]:
-        job.row["cause"] = cause
+        job.row["cause"], job.row["culprit"] = cause, ended["id"]
     elif cause["state"] != "completed" and not job.row["cancelled"]:
         state.ledger.announce(
             "job.element_failed",
@@ -202,6 +229,31 @@ def record_end(state: State, job: Job, index: int, cause: Cause) -> None:
         earlier = job.row["cause"]
         if earlier is None or (earlier["state"] == "cancelled" and cause["state"] != "cancelled"):
             job.row["cause"] = {**cause, "message": f"{job_label(job.id, index)}: {cause['message']}"}
+            job.row["culprit"] = ended["id"]
+    if job.row["is_array"]:
+        state.endings[job.id, index] = cause["state"]
+    settle_job(state, job)
+
+
+def _drop_unassigned(job: Job, cause: Cause) -> None:
+    job.row["cancelled"] = job.row["cancelled"] or cause
+    job.count("cancelled", job.unassigned)
+    progress = job.row["progress"]
+    progress["cursor"], progress["returned"], progress["withdrawn"] = progress["size"], [], []
+
+
+def cancel_job(state: State, job: Job, cause: Cause, first_signal: int = signal.SIGTERM) -> None:
+    _drop_unassigned(job, cause)
+    # Queued ones go first, so that none starts in the place of one that has just been stopped.
+    for allocation in sorted(job.allocations.values(), key=lambda each: each.row["started"] is not None):
+        stop(state, allocation, cause, first_signal)
+    settle_job(state, job)
+
+
+def cancel_pending(state: State, job: Job, cause: Cause) -> None:
+    """Leave what is running, and start nothing more."""
+    if job.unassigned or job.may_run_again:
+        _drop_unassigned(job, cause)
     settle_job(state, job)
 
 
@@ -212,10 +264,12 @@ def settle_job(state: State, job: Job) -> None:
     if job.allocations or job.unassigned:
         state.offer(job)
         return
-    first, second = (row["cancelled"], row["cause"]) if row["is_array"] else (row["cause"], row["cancelled"])
+    own = row["cause"] if row["cause"] and row["cause"]["reason"] != retries.PREEMPTED else None
+    first, second = (row["cancelled"], row["cause"]) if row["is_array"] or not own else (own, row["cancelled"])
     cause = row["cause"] = first or second or causes.COMPLETED
     row["state"], row["ended"] = cause["state"], state.ledger.now
     state.drop_job(job)
+    state.endings[job.id, None] = cause["state"]
     state.ledger.announce(
         "job.ended",
         job=job.id,

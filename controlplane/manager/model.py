@@ -3,12 +3,33 @@
 from dataclasses import dataclass, field
 
 from controlplane.manager.arrays import Indexes
-from controlplane.scheduling.placement import Placement
-from controlplane.scheduling.scheduler import Request
-from controlplane.store.rows import AllocationRow, JobRow, NodeRow, StepRow
+from controlplane.manager.seats import Seating
+from controlplane.scheduling.placement import Placement, Shape
+from controlplane.scheduling.scheduler import Holding, Request
+from controlplane.store.rows import AllocationRow, ComponentRow, JobRow, NodeRow, StepRow
+from controlplane_schemas.events.fields import LogLevel, NodeState
 from controlplane_schemas.events.jobs import JobSpec
 from controlplane_schemas.events.members import Placed
 from controlplane_schemas.events.nodes import Leaver
+
+
+def shape_of(spec: JobSpec) -> Shape:
+    return Shape(
+        tasks=sum(program["tasks"] for program in spec["programs"]),
+        cpus_per_task=spec.get("cpus_per_task", 1),
+        nodes=spec.get("nodes"),
+        tasks_per_node=spec.get("tasks_per_node"),
+        nodelist=tuple(dict.fromkeys(spec.get("nodelist", ()))),
+        exclusive=spec.get("exclusive", False),
+        overcommit=spec.get("overcommit", False),
+        memory_per_task=spec.get("memory_per_task", 0),
+        memory_per_node=spec.get("memory_per_node", 0),
+        gpus=spec.get("gpus", 0),
+        gpus_per_node=spec.get("gpus_per_node", 0),
+        gpus_per_task=spec.get("gpus_per_task", 0),
+        constraint=tuple(frozenset(choice.split("|")) for choice in spec.get("constraint", ())),
+        reservation=spec.get("reservation"),
+    )
 
 
 @dataclass(eq=False, slots=True)
@@ -20,6 +41,8 @@ class Job:
     request: Request
     allocations: dict[int, "Allocation"] = field(default_factory=dict)
     """By index: those that are queued or running."""
+    unmet: dict[tuple[int, int | None], list[str]] = field(default_factory=dict)
+    """The jobs and elements that it still waits for, each with how it must end."""
     assignments: tuple[int, dict[str, list[Placed]]] = field(default_factory=lambda: (0, {}))
     """For a topology: a revision, and each node's members in it."""
 
@@ -35,8 +58,22 @@ class Job:
     @property
     def wanted(self) -> int:
         """How many more allocations it could use now."""
+        if self.unmet or "held_by" in self.row or "not_before" in self.row:
+            return 0
         cap = self.indexes.cap
         return self.unassigned if cap is None else min(self.unassigned, cap - len(self.allocations))
+
+    @property
+    def may_run_again(self) -> bool:
+        return bool(self.spec.get("retries") or self.spec.get("service"))
+
+    def attempt_of(self, index: int) -> int:
+        return self.row["progress"].get("attempts", {}).get(str(index), (1, 0))[0]
+
+    def has_unfinished(self, index: int) -> bool:
+        progress, position = self.row["progress"], self.indexes.position(index)
+        not_taken = position is not None and position >= progress["cursor"] and index not in progress["withdrawn"]
+        return not_taken or index in self.allocations or index in progress["returned"]
 
     def take_index(self) -> int:
         progress = self.row["progress"]
@@ -70,13 +107,17 @@ class Slot:
     """CPUs that a run of allocations uses one after another. The first is started; the others are queued."""
 
     id: int
-    request: Request
-    placement: Placement
+    holding: Holding
+    seating: Seating
     chain: list["Allocation"] = field(default_factory=list)
     depth: int = 0
     """How many allocations are worth queueing, judged by how long the last one took."""
     stalled: bool = False
     """Nothing in it has ended since the last tick."""
+
+    @property
+    def placement(self) -> Placement:
+        return self.holding.placement
 
 
 @dataclass(eq=False, slots=True)
@@ -92,7 +133,7 @@ class Allocation:
 
     @property
     def is_topology(self) -> bool:
-        return "revision" in self.row.get("directive", ())
+        return self.job.row.get("is_topology", False)
 
 
 @dataclass(eq=False, slots=True)
@@ -123,7 +164,25 @@ class Node:
     """For how long it has had orders outstanding and taken none."""
     applied: int = 0
     invalid_events: int = 0
+    reservation: str | None = None
+    log_level: LogLevel = "info"
 
     @property
     def name(self) -> str:
         return self.row["name"]
+
+    @property
+    def takes_work(self) -> bool:
+        return self.session is not None and self.shown_state == "up"
+
+    @property
+    def shown_state(self) -> NodeState:
+        return "draining" if self.row["state"] == "up" and "drained" in self.row else self.row["state"]
+
+
+@dataclass(eq=False, slots=True)
+class Component:
+    row: ComponentRow
+    silence: float = 0.0
+    log_level: LogLevel = "info"
+    wanted_level: LogLevel | None = None

@@ -10,10 +10,9 @@ from controlplane.manager.state import State
 from controlplane.store.rows import NodeRow
 from controlplane_schemas.events.fields import NodeState
 from controlplane_schemas.events.nodes import Hello, PartReport, Report
-from controlplane_schemas.events.system import NoticeType, RemoveNode
+from controlplane_schemas.events.system import DrainNode, NoticeType, RemoveNode
 from controlplane_schemas.routes import node_key
 from controlplane_schemas.timing import GRACE_SECONDS, HEARTBEAT_SECONDS
-from controlplane_schemas.trust import is_admin
 
 _LONGEST_LAG = 2.5 * HEARTBEAT_SECONDS
 
@@ -32,14 +31,25 @@ def take_hello(state: State, hello: Hello) -> None:
     if node is None:
         row: NodeRow = {"name": hello["node"], "state": "down", "since": 0, "cpus": 1, "incarnation": "", "process": ""}
         node = state.nodes[hello["node"]] = Node(row)
-    identity = (hello["cpus"], hello["incarnation"], hello["process"])
-    if booted or not same_incarnation or node.row["state"] != "up":
-        node.row["cpus"], node.row["incarnation"], node.row["process"] = identity
-        _set_state(state, node, "up", "node.boot" if booted else "node.up")
-    state.scheduler.set_node(node.name, hello["cpus"], usable=True)
+    before = node.row.copy()
+    node.row.update(
+        {
+            "cpus": hello["cpus"],
+            "memory_mib": hello.get("memory_mib", 0),
+            "gpus": hello.get("gpus", 0),
+            "labels": hello.get("labels", []),
+            "incarnation": hello["incarnation"],
+            "process": hello["process"],
+        }
+    )
     node.session, node.reports_taken, node.silence, node.lag = hello["session"], 0, 0.0, 0.0
+    if node.row != before or node.row["state"] != "up":
+        _set_state(state, node, "up", "node.boot" if booted else "node.up")
+    state.tell_scheduler(node)
     state.orders.restart(node)
     state.orders.tell(node_key(node.name), "node.welcome", session=node.session, trust=state.policy.trust)
+    if node.reservation:
+        state.tell_reservation(node)
     _reconcile(state, node, hello, same_incarnation)
 
 
@@ -82,6 +92,10 @@ def take_report(state: State, report: Report) -> None:
         return
     node.reports_taken, node.silence = report["seq"], 0.0
     node.invalid_events = report.get("invalid", 0)
+    if report["applied"] == node.orders_sent:
+        node.log_level = report.get("log_level", "info")
+    if any(step.allocation.job.may_run_again for step in node.steps.values()):
+        state.orders.set(node)  # Their lifeline.
     if report["applied"] != node.applied:
         node.applied, node.lag = report["applied"], 0.0
     elif node.lag > _LONGEST_LAG:
@@ -110,11 +124,10 @@ def _take_reports(state: State, node: Node, reports: list[PartReport]) -> None:
 def _set_state(state: State, node: Node, new: NodeState, notice: NoticeType) -> None:
     node.row["state"], node.row["since"] = new, state.ledger.now
     state.ledger.put("nodes", (node.name,), node.row)
-    state.scheduler.set_node(node.name, node.row["cpus"], usable=new == "up")
+    state.tell_scheduler(node)
     state.ledger.announce(notice, node=node.name)
     if new != "up":
-        queued = [step.allocation for step in node.steps.values() if step.allocation.row["started"] is None]
-        dispatch.recall(state, queued)
+        dispatch.recall_from(state, node)
 
 
 def pass_time(state: State, seconds: float) -> None:
@@ -136,12 +149,23 @@ def _give_up(state: State, node: Node, why: str) -> None:
             lifecycle.lose_part(state, node, step, why)
 
 
+def drain(state: State, user: str, command: DrainNode) -> None:
+    """What runs there goes on."""
+    draining = command["type"] == "node.drain"
+    state.require_admin(user, "drain or resume a node")
+    node = state.known_node(command["node"])
+    node.row.pop("drained", None)
+    if draining:
+        node.row["drained"] = f"by {user}" + (f": {command['reason']}" if "reason" in command else "")
+        dispatch.recall_from(state, node)
+    state.ledger.put("nodes", (node.name,), node.row)
+    state.tell_scheduler(node)
+    state.ledger.announce("node.drain_set" if draining else "node.drain_lifted", node=node.name, user=user)
+
+
 def remove_node(state: State, user: str, command: RemoveNode) -> None:
-    if not is_admin(state.policy.trust, user):
-        raise Refusal("forbidden", f"only an admin may remove a node, and {user} is not one")
-    node = state.nodes.get(command["node"])
-    if node is None:
-        raise Refusal("unknown_node", f"there is no node {command['node']}; see `cplane nodes`")
+    state.require_admin(user, "remove a node")
+    node = state.known_node(command["node"])
     if node.session is not None and node.row["state"] == "up":
         raise Refusal("node_up", f"node {node.name} is up; stop its agent first")
     drop_node(state, node, f"was removed by {user}")
@@ -149,6 +173,9 @@ def remove_node(state: State, user: str, command: RemoveNode) -> None:
 
 def drop_node(state: State, node: Node, why: str) -> None:
     _give_up(state, node, why)
+    if reservation := state.reservations.get(node.reservation or ""):
+        reservation["nodes"].remove(node.name)
+        state.ledger.put("reservations", (reservation["name"],), reservation)
     del state.nodes[node.name]
     state.scheduler.remove_node(node.name)
     state.ledger.put("nodes", (node.name,), None)

@@ -12,6 +12,7 @@ from controlplane_schemas.events.nodes import Directive, Launch, Work
 from controlplane_schemas.routes import node_key
 
 _ITEMS_AN_EVENT = 2000
+_LINES_AN_EVENT = 32
 
 
 @dataclass(slots=True)
@@ -19,6 +20,7 @@ class _Unsent:
     steps: list[Step] = field(default_factory=list)
     directives: dict[int, Directive] = field(default_factory=dict)
     forget: list[int] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
 
 
 class OrderBook:
@@ -30,8 +32,10 @@ class OrderBook:
         epoch: int,
         environment_of: Callable[[Job], dict[str, str]],
         members_of: Callable[[Job, int, str], list[Placed]],
+        lifeline: float,
     ) -> None:
         self._members_of = members_of
+        self._lifeline = lifeline
         self.stamp: dict[str, Any] = {"cluster": cluster, "epoch": epoch}
         self._environment_of = environment_of
         self._unsent: dict[Node, _Unsent] = {}
@@ -48,6 +52,10 @@ class OrderBook:
 
     def forget(self, node: Node, launch: int) -> None:
         self._for(node).forget.append(launch)
+
+    def set(self, node: Node, **settings: Any) -> None:
+        """With none, the node still gets orders, and so hears that the manager is there."""
+        self._for(node).settings.update(settings)
 
     def restart(self, node: Node) -> None:
         self._unsent.pop(node, None)
@@ -69,7 +77,8 @@ class OrderBook:
 
     def _contents(self, node: Node, unsent: _Unsent) -> list[dict[str, Any]]:
         steps = sorted((step for step in unsent.steps if node.name in step.open), key=lambda step: step.launch)
-        contents: list[dict[str, Any]] = [{"work": work} for work in self._work(steps)] or [{}]
+        contents: list[dict[str, Any]] = [{"work": work} for work in self._work(node, steps)] or [{}]
+        contents[0].update(unsent.settings)
         unsent.directives.update((s.launch, d) for s in steps if s.allocation.is_topology and (d := directive_for(s)))
         assigning = [unsent.directives.pop(at) for at, each in list(unsent.directives.items()) if _assigns(each)]
         for name, items in (("directives", list(unsent.directives.values())), ("forget", unsent.forget)):
@@ -84,13 +93,14 @@ class OrderBook:
                 contents.append({"directives": [{**directive, "assignment": assignment}]})
         return contents
 
-    def _work(self, steps: list[Step]) -> Iterator[Work]:
+    def _work(self, node: Node, steps: list[Step]) -> Iterator[Work]:
         """Elements of one array share a spec, which then goes once."""
 
         def sharing(numbered: tuple[int, Step]) -> tuple[object, ...]:
             number, step = numbered
             alone = len(step.row["nodes"]) > 1 or step.row["number"] > 0
-            return (step,) if alone else (step.allocation.job, number // _ITEMS_AN_EVENT)
+            most = _LINES_AN_EVENT if "lines" in step.allocation.job.spec else _ITEMS_AN_EVENT
+            return (step,) if alone else (step.allocation.job, number // most)
 
         for _, group in itertools.groupby(enumerate(steps), sharing):
             members = [step for _, step in group]
@@ -103,8 +113,10 @@ class OrderBook:
                 spec.pop("distribution", None)
             if "array" in spec:
                 spec["array"] = "0"  # Nodes need to know only that it is one.
-            spec.pop("nodelist", None)
-            yield {"job": job.id, "owner": job.row["owner"], "spec": spec, "launches": [*map(_launch, members)]}
+            for managers_own in ("nodelist", "lines", "dependencies", "constraint"):
+                spec.pop(managers_own, None)  # type: ignore[misc]
+            launches = [_launch(step, node.name, self._lifeline) for step in members]
+            yield {"job": job.id, "owner": job.row["owner"], "spec": spec, "launches": launches}
 
 
 def _assigns(directive: Directive) -> bool:
@@ -116,7 +128,7 @@ def directive_for(step: Step) -> Directive | None:
     return {**wanted, "launch": step.launch} if wanted else None
 
 
-def _launch(step: Step) -> Launch:
+def _launch(step: Step, node: str, lifeline: float) -> Launch:
     allocation = step.allocation
     launch: Launch = {
         "id": step.launch,
@@ -127,6 +139,15 @@ def _launch(step: Step) -> Launch:
     }
     if allocation.job.row["is_array"]:
         launch["index"] = allocation.row["index"]
+    if "lines" in allocation.job.spec:
+        launch["line"] = allocation.job.spec["lines"][allocation.row["index"] - 1]
+    cpus, gpus = allocation.slot.seating.get(node, ([], []))
+    if cpus:
+        launch["cpu_ids"] = cpus
+    if gpus:
+        launch["gpu_ids"] = gpus
+    if allocation.job.may_run_again:
+        launch["lifeline"] = lifeline
     if step.row["number"]:
         launch["step"] = step.row["number"]
     if allocation.is_topology:

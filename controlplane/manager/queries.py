@@ -1,11 +1,10 @@
 """Answers questions from committed state, and holds those that wait for news."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from controlplane.manager import views
+from controlplane.manager import cluster_views, views
 from controlplane.manager.arrays import Indexes, parse_array
 from controlplane.manager.commands import check_access, element_position, known_job
 from controlplane.manager.ledger import Refusal, Send
@@ -15,7 +14,17 @@ from controlplane.store.rows import AllocationRow, Change, JobRow
 from controlplane.store.sqlite import Store
 from controlplane_schemas.events.jobs import JobDetail, JobPage, JobStatus, JobView, ListJobs, Show, Target, Wait
 from controlplane_schemas.events.output import Locate, Located
-from controlplane_schemas.events.system import AskStatus, ListNodes, NodeList, NoticePage, ReadNotices, Status
+from controlplane_schemas.events.system import (
+    AskStatus,
+    ComponentView,
+    ListNodes,
+    ListReservations,
+    NodeList,
+    NoticePage,
+    ReadNotices,
+    ReservationList,
+    Status,
+)
 from controlplane_schemas.events.topologies import GetTopology, ListTopologies, TopologyFound, TopologyList
 from controlplane_schemas.timing import HOLD_SECONDS
 from controlplane_schemas.trust import may_act_on
@@ -39,8 +48,13 @@ class Queries:
     def __init__(self, state: State, store: Store, host: str, invalid_events: Callable[[], int]) -> None:
         self._state = state
         self._store = store
-        self._host = host
-        self._since = state.ledger.now
+        self.leader: ComponentView = {
+            "kind": "manager",
+            "host": host,
+            "role": "leader",
+            "since": state.ledger.now,
+            "health": "ok",
+        }
         self._invalid_events = invalid_events
         self._held: dict[int, dict[tuple[str, str], Question]] = {}
         self._indexes: Callable[[int], Indexes] = lru_cache(16)(
@@ -52,6 +66,7 @@ class Queries:
             "job.list": self._list_jobs,
             "output.locate": self._locate,
             "node.list": self._list_nodes,
+            "reservation.list": self._list_reservations,
             "cluster.status": self._status,
             "events.read": self._notices,
             "topology.get": self._topology,
@@ -106,23 +121,37 @@ class Queries:
 
     def _show(self, user: str, request: Show, _: bool) -> JobDetail:
         row, index = self._find(request)
-        spec = self._store.spec(row["id"])["spec"]
-        attempts = self._attempts(row, index)
+        state, spec = self._state, self._store.spec(row["id"])["spec"]
+        attempts, view, live = self._attempts(row, index), self._view(user, row, index), state.jobs.get(row["id"])
         steps = self._store.steps(attempts[-1]["id"]) if attempts and attempts[-1]["started"] is not None else []
+        trusted = may_act_on(state.policy.trust, user, row["owner"])
+        culprit = next((each for each in reversed(attempts) if "cause" in each), None)
+        if index is None and row["is_array"] and "culprit" in row:
+            culprit = self._store.allocation(row["culprit"])
+        culprit = culprit if trusted and culprit and culprit["cause"]["state"] != "completed" else None
+        usage: Any = row if index is None else attempts[-1] if attempts else {}
+        competes = live and live.wanted and view["state"] == "pending"
+        spec.pop("lines", None)
         return {
             "type": "reply.detail",
             "to": request["id"],
-            "job": self._view(user, row, index),
-            "spec": spec if may_act_on(self._state.policy.trust, user, row["owner"]) else None,
+            "job": view,
+            "spec": spec if trusted else None,
             "tasks": views.task_groups(steps, spec.get("distribution", "block")),
+            "expected_start": state.scheduler.expected_start(live.request, state.ledger.now)
+            if live and competes
+            else None,
+            "cpu_seconds": usage.get("cpu_seconds"),
+            "peak_mib": usage.get("peak_mib"),
+            "cause": culprit["cause"] if culprit else None,
+            "stderr_tail": culprit.get("stderr_tail", "") if culprit else "",
         }
 
     def _list_jobs(self, user: str, request: ListJobs, _: bool) -> JobPage:
-        owner = user if request.get("own") else None
-        rows = self._store.jobs(request.get("after", 0), _PAGE_ROWS, request.get("ended", False), owner)
+        rows, after = self._store.jobs({**request, "owner": user} if request.get("own") else request, _PAGE_ROWS)
         jobs = _page((self._view(user, row) for row in rows), lambda job: 70 * len(job["nodes"]) + len(job["message"]))
-        more = len(rows) == _PAGE_ROWS or len(jobs) < len(rows)
-        return {"type": "reply.jobs", "to": request["id"], "jobs": jobs, "more": more}
+        after = jobs[-1]["id"] if len(jobs) < len(rows) else after
+        return {"type": "reply.jobs", "to": request["id"], "jobs": jobs, "after": after or 0, "more": after is not None}
 
     def _locate(self, user: str, request: Locate, may_hold: bool) -> Located | None:
         row, index = self._find(request)
@@ -156,43 +185,17 @@ class Queries:
         }
 
     def _list_nodes(self, user: str, request: ListNodes, _: bool) -> NodeList:
-        rows = (self._state.nodes[name].row for name in sorted(self._state.nodes))
-        used = self._state.scheduler.used
-        return {
-            "type": "reply.nodes",
-            "to": request["id"],
-            "nodes": [
-                {
-                    "name": r["name"],
-                    "state": r["state"],
-                    "cpus": r["cpus"],
-                    "cpus_used": used(r["name"]),
-                    "since": r["since"],
-                }
-                for r in rows
-            ],
-        }
+        nodes = [cluster_views.node_view(self._state, node) for _, node in sorted(self._state.nodes.items())]
+        return {"type": "reply.nodes", "to": request["id"], "nodes": nodes}
+
+    def _list_reservations(self, user: str, request: ListReservations, _: bool) -> ReservationList:
+        return {"type": "reply.reservations", "to": request["id"], "reservations": self._store.reservations()}
 
     def _status(self, user: str, request: AskStatus, _: bool) -> Status:
-        state, position = self._state, self._store.position()
+        position = self._store.position()
         assert position
-        nodes = state.nodes.values()
-        return {
-            "type": "reply.status",
-            "to": request["id"],
-            "status": {
-                "cluster": position.cluster,
-                "epoch": position.epoch,
-                "manager": self._host,
-                "since": self._since,
-                "journal_seq": position.seq,
-                "nodes": Counter(node.row["state"] for node in nodes),
-                "cpus": sum(node.row["cpus"] for node in nodes if node.row["state"] == "up"),
-                "cpus_used": sum(state.scheduler.used(node.name) for node in nodes),
-                "jobs": Counter(job.row["state"] for job in state.jobs.values()),
-                "invalid_events": self._invalid_events() + sum(node.invalid_events for node in nodes),
-            },
-        }
+        status = cluster_views.status_view(self._state, position, self.leader, self._invalid_events())
+        return {"type": "reply.status", "to": request["id"], "status": status}
 
     def _topology(self, user: str, request: GetTopology, _: bool) -> TopologyFound:
         state, record = self._state, self._store.topology(request["name"])

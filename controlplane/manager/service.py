@@ -9,14 +9,17 @@ from collections.abc import Callable
 
 import structlog
 
-from controlplane.manager.core import COMMANDS, ManagerCore
+from controlplane.manager.core import COMMANDS, PASSING, ManagerCore
 from controlplane.manager.journal import Journal
 from controlplane.manager.ledger import Send
+from controlplane.manager.policy import Policy
 from controlplane.manager.queries import Queries, Question
-from controlplane.manager.state import Policy, State
+from controlplane.manager.state import State
 from controlplane.store.sqlite import Store
+from controlplane_agents.runtime import log
 from controlplane_agents.runtime.connection import Fatal, first_of, lead_or_stand_by, until_lost
 from controlplane_agents.runtime.port import Delivery, Port
+from controlplane_agents.runtime.presence import Presence
 from controlplane_schemas import routes
 from controlplane_schemas.bus import Bus, BusError, Connect
 from controlplane_schemas.trust import Forbidden, caller
@@ -24,6 +27,7 @@ from controlplane_schemas.wire import error_reply
 
 TICK_SECONDS = 0.25
 _EVENTS_A_TURN = 1000
+_SLOW_SECONDS = 1.0
 _BINDINGS = [(routes.COMMANDS, routes.MANAGER_KEY), (routes.REPORTS, "node.*")]
 _QUIET_NOTICES = ("job.", "step.")
 
@@ -42,6 +46,7 @@ class Manager:
         self._wake = asyncio.Event()
         self._stopping = asyncio.Event()
         self._invalid_events = 0
+        self._presence = Presence("manager")
 
     def stop(self) -> None:
         self._stopping.set()
@@ -53,7 +58,7 @@ class Manager:
         self._wake.set()
 
     async def run(self) -> None:
-        await lead_or_stand_by("manager", self._connect, self._serve, self._stopping)
+        await lead_or_stand_by(self._presence, self._connect, self._serve, self._stopping)
 
     async def _serve(self, bus: Bus) -> None:
         port = Port(bus, "manager", self._count_invalid)
@@ -83,7 +88,8 @@ class Manager:
         journal = await Journal.take_over(port.bus, self._store)
         core = ManagerCore(self._store, self._policy, journal.position.cluster, journal.position.epoch)
         core.set_time(time.time())
-        core.boot(self._host)
+        core.boot(self._host, self._presence.process)
+        core.state.log_level = log.level_of("manager")
         self.state = core.state
         queries = Queries(core.state, self._store, self._host, lambda: self._invalid_events)
         loop, next_tick = asyncio.get_running_loop(), 0.0
@@ -100,7 +106,11 @@ class Manager:
                 core.shut_down(self._host)
             changes, sends = core.settle()
             if changes:
+                began = loop.time()
                 await journal.record(changes)
+                taken = loop.time() - began
+                queries.leader["health"] = "ok" if taken < _SLOW_SECONDS else f"its last commit took {taken:.1f} s"
+            log.set_level("manager", core.state.log_level)
             for event, key in (*sends, *replies, *queries.answer(questions, changes, time.monotonic(), tick)):
                 port.send(event, *([key] if key else ()))
                 if not key and not event["type"].startswith(_QUIET_NOTICES):
@@ -128,7 +138,7 @@ class Manager:
                 user = caller(self._policy.trust, account, acting_for)
                 if routes.key_of(event) != routes.MANAGER_KEY:
                     raise Forbidden(f"{event['type']} is not for the manager")
-                reply = core.command(user, event) if event["type"] in COMMANDS else None
+                reply = core.command(user, event) if event["type"] in COMMANDS or event["type"] in PASSING else None
             except Forbidden as error:
                 reply = error_reply(event["id"], "forbidden", str(error))
             if reply_key and reply:

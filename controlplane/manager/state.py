@@ -1,44 +1,27 @@
 """Everything that the manager holds in memory, and its recovery from the store."""
 
 import hashlib
+import heapq
 from collections import Counter
-from typing import NamedTuple
 
 from controlplane.manager.arrays import Indexes, parse_array
 from controlplane.manager.assignments import assignments_of
-from controlplane.manager.ledger import Ledger
-from controlplane.manager.model import Allocation, Job, Node, Slot, Step
+from controlplane.manager.ledger import Ledger, Refusal
+from controlplane.manager.model import Allocation, Component, Job, Node, Slot, Step, shape_of
 from controlplane.manager.orders import OrderBook
-from controlplane.scheduling.placement import Shape, Share
-from controlplane.scheduling.scheduler import Request, Scheduler
+from controlplane.manager.policy import DEFAULT_CLASS, Policy
+from controlplane.manager.seats import Seating, Seats
+from controlplane.scheduling.placement import Machine, Share
+from controlplane.scheduling.scheduler import Holding, Request, Scheduler
 from controlplane.store.history import History
-from controlplane.store.rows import AllocationRow, JobRow, StepRow
+from controlplane.store.rows import AllocationRow, JobRow, SpecRow, StepRow
 from controlplane.topology.expand import expand
+from controlplane_schemas.events.fields import LogLevel
 from controlplane_schemas.events.jobs import JobSpec
 from controlplane_schemas.events.members import Placed
-from controlplane_schemas.events.topologies import TopologyLayout
-from controlplane_schemas.trust import Trust
+from controlplane_schemas.events.topologies import TopologyLayout, TopologyRecord
+from controlplane_schemas.trust import is_admin
 from controlplane_schemas.wire import to_json
-
-
-class Policy(NamedTuple):
-    trust: Trust
-    overcommit: bool = False
-    """Run a job that is wider than the cluster, instead of refusing it."""
-    unreachable_after: float = 5.0
-    lost_after: float = 300.0
-
-
-def shape_of(spec: JobSpec) -> Shape:
-    return Shape(
-        tasks=sum(program["tasks"] for program in spec["programs"]),
-        cpus_per_task=spec.get("cpus_per_task", 1),
-        nodes=spec.get("nodes"),
-        tasks_per_node=spec.get("tasks_per_node"),
-        nodelist=tuple(dict.fromkeys(spec.get("nodelist", ()))),
-        exclusive=spec.get("exclusive", False),
-        overcommit=spec.get("overcommit", False),
-    )
 
 
 class State:
@@ -47,8 +30,22 @@ class State:
         self.policy = policy
         self.cluster = cluster
         self.ledger = Ledger(history.counters())
-        self.orders = OrderBook(cluster, epoch, lambda job: self._environments[job.environment], self._members)
-        self.scheduler = Scheduler()
+        self.orders = OrderBook(
+            cluster, epoch, lambda job: self._environments[job.environment], self._members, policy.lifeline
+        )
+        self.scheduler = Scheduler(policy.scheduling, policy.classes)
+        self.seats = Seats()
+        self.process = ""
+        """The leader's own, by which it was known as a standby."""
+        self.log_level: LogLevel = "info"
+        self.components = {row["process"]: Component(row) for row in history.components()}
+        self.reservations = {row["name"]: row for row in history.reservations()}
+        self.endings: dict[tuple[int, int | None], str] = {}
+        """The jobs and elements that have ended in this batch, and how."""
+        self.dependents: dict[int, dict[int | None, list[int]]] = {}
+        """By job and index: the jobs that wait for it."""
+        self.sleepers: list[tuple[float, int]] = []
+        """A heap of the services that pause before a restart."""
         self.jobs: dict[int, Job] = {}
         self.nodes: dict[str, Node] = {}
         self.slots: dict[int, Slot] = {}
@@ -60,7 +57,11 @@ class State:
     def _recover(self) -> None:
         for node in self.history.nodes():
             self.nodes[node["name"]] = Node(node)
-            self.scheduler.set_node(node["name"], node["cpus"], usable=False)
+        for reservation in self.reservations.values():
+            for reserved in filter(None, map(self.nodes.get, reservation["nodes"])):
+                reserved.reservation = reservation["name"]
+        for known in self.nodes.values():
+            self.tell_scheduler(known)
         for row, stored in self.history.live_jobs():
             digest = stored["environment"]
             if digest not in self._environments:
@@ -69,18 +70,61 @@ class State:
         for allocation_row in self.history.live_allocations():
             self._recover_allocation(allocation_row)
         for job in self.jobs.values():
-            self.offer(job)
+            if "not_before" in job.row:
+                heapq.heappush(self.sleepers, (job.row["not_before"], job.id))
 
     def _recover_allocation(self, row: AllocationRow) -> None:
         job = self.jobs[row["job"]]
         slot = self.slots.get(row["slot"])
         if slot is None:
-            slot = self.slots[row["slot"]] = Slot(row["slot"], job.request, tuple(Share(*s) for s in row["shares"]))
-            self.scheduler.hold(slot.placement)
+            placement = tuple(Share(*share) for share in row["shares"])
+            holding = self.scheduler.hold(job.request, placement, row["started"] or job.row["submitted"])
+            slot = self.add_slot(row["slot"], holding, row.get("seating", {}))
         allocation = self.add_allocation(row, job, slot)
         for stored in self.history.steps(row["id"]):
             open_parts = {node: at for at, node in enumerate(stored["row"]["nodes"]) if at not in stored["parts"]}
             self.add_step(stored["launch"], stored["row"], allocation, open_parts)
+
+    def add_slot(self, slot_id: int, holding: Holding, seating: Seating) -> Slot:
+        self.seats.flip(seating)
+        slot = self.slots[slot_id] = Slot(slot_id, holding, seating)
+        return slot
+
+    def drop_slot(self, slot: Slot) -> None:
+        del self.slots[slot.id]
+        self.seats.flip(slot.seating)
+        self.scheduler.release(slot.holding)
+
+    def tell_scheduler(self, node: Node) -> None:
+        row = node.row
+        labels = frozenset(word for label in row.get("labels", ()) for word in (label, label.partition("=")[0]))
+        machine = Machine(row["cpus"], row.get("memory_mib", 0), row.get("gpus", 0), labels, node.reservation)
+        self.scheduler.set_node(node.name, machine, node.takes_work)
+
+    def tell_reservation(self, node: Node) -> None:
+        found = self.reservations.get(node.reservation or "")
+        self.orders.set(node, reservation=found and {"name": found["name"], "users": found["users"]})
+
+    def known_node(self, name: str) -> Node:
+        if name not in self.nodes:
+            raise Refusal("unknown_node", f"there is no node {name}; see `cplane nodes`")
+        return self.nodes[name]
+
+    def require_admin(self, user: str, action: str) -> None:
+        if not is_admin(self.policy.trust, user):
+            raise Refusal("forbidden", f"only an admin may {action}, and {user} is not one")
+
+    def uses_environment(self, digest: str) -> bool:
+        return digest in self._environments
+
+    def stored_spec(self, job: int) -> SpecRow:
+        return self.ledger.pending("specs", (job,)) or self.history.spec(job)
+
+    def stored_environment(self, digest: str) -> dict[str, str]:
+        return self.ledger.pending("environments", (digest,)) or self.history.environment(digest) or {}
+
+    def topology(self, name: str) -> TopologyRecord | None:
+        return self.ledger.pending("topologies", (name,)) or self.history.topology(name)
 
     def keep_environment(self, environment: dict[str, str]) -> str:
         digest = hashlib.sha256(to_json(environment).encode()).hexdigest()[:32]
@@ -91,7 +135,8 @@ class State:
         return digest
 
     def add_job(self, row: JobRow, spec: JobSpec, environment: str, indexes: Indexes) -> Job:
-        request = Request(row["id"], row["owner"], shape_of(spec))
+        job_class = spec.get("job_class", DEFAULT_CLASS)
+        request = Request(row["id"], row["owner"], shape_of(spec), spec.get("time_limit") or None, job_class)
         job = self.jobs[row["id"]] = Job(row, spec, environment, indexes, request)
         self._environment_users[environment] += 1
         return job

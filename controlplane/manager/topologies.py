@@ -3,11 +3,11 @@
 from collections import Counter
 
 from controlplane.errors import UsageError
-from controlplane.manager import commands, lifecycle
+from controlplane.manager import admission, commands, lifecycle
 from controlplane.manager.arrays import PLAIN
 from controlplane.manager.assignments import assignments_of
 from controlplane.manager.ledger import Refusal
-from controlplane.manager.model import Allocation, Job, Slot
+from controlplane.manager.model import Allocation, Job
 from controlplane.manager.state import State
 from controlplane.scheduling.placement import Placement, Share
 from controlplane.topology.expand import expand, runnable_or_raise
@@ -24,14 +24,11 @@ from controlplane_schemas.events.topologies import (
     TopologyLayout,
     TopologyRecord,
 )
-from controlplane_schemas.trust import is_admin
 from controlplane_schemas.wire import to_json
 
+_CLASS = "(topology)"
+"""No class has this name, so a topology is never preempted."""
 _LARGEST_ASSIGNMENT = 12 * limits.MIB
-
-
-def record_named(state: State, name: str) -> TopologyRecord | None:
-    return state.ledger.pending("topologies", (name,)) or state.history.topology(name)
 
 
 def lost_nodes(allocation: Allocation) -> list[str]:
@@ -76,11 +73,11 @@ def _shares(layout: TopologyLayout, cpus: Counter[str], nodes: list[str]) -> Pla
 
 def create(state: State, user: str, command: Create) -> int:
     name = command["name"]
-    if (taken := record_named(state, name)) and taken["job"] in state.jobs:
+    if (taken := state.topology(name)) and taken["job"] in state.jobs:
         remedy = "end that with `cplane topo down`, or choose another with --name"
         raise Refusal("name_taken", f"{taken['owner']} has a topology named {name} up; {remedy}")
     spec: JobSpec = {"programs": [{"argv": ["topology", name], "tasks": 1}], "cwd": command["cwd"], "name": name}
-    commands.check_text(spec, command["env"])
+    admission.check_text(spec, command["env"])
     overcommit = command["overcommit"] or state.policy.overcommit
     empty: TopologyLayout = {
         "design": command["design"],
@@ -90,11 +87,12 @@ def create(state: State, user: str, command: Create) -> int:
         "next_number": 1,
     }
     layout, cpus = _lay_out(command["design"], state.scheduler.free_cpus(), empty)
-    spec["umask"] = command["umask"]
-    job = commands.admit(state, user, spec, command["env"], len(layout["nodes"]), PLAIN)
+    spec["umask"], spec["job_class"] = command["umask"], _CLASS
+    job = admission.admit(state, user, spec, command["env"], PLAIN)
+    job.row["is_topology"] = True
     slot_id = state.ledger.counters["launch"] + 1
-    slot = state.slots[slot_id] = Slot(slot_id, job.request, _shares(layout, cpus, sorted(cpus)))
-    state.scheduler.hold(slot.placement)
+    holding = state.scheduler.hold(job.request, _shares(layout, cpus, sorted(cpus)), state.ledger.now)
+    slot = state.add_slot(slot_id, holding, {})
     lifecycle.assign(state, job, slot)
     record: TopologyRecord = {
         "name": name,
@@ -119,10 +117,9 @@ def _adopt_layout(state: State, job: Job, record: TopologyRecord, layout: Topolo
 
 
 def _live(state: State, user: str, job_id: int) -> tuple[Job, TopologyRecord]:
-    if not is_admin(state.policy.trust, user):
-        raise Refusal("forbidden", f"only the device controller may do this, and {user} is not an admin")
+    state.require_admin(user, "run a device controller")
     job = state.jobs.get(job_id)
-    record = record_named(state, job.row["name"]) if job else None
+    record = state.topology(job.row["name"]) if job else None
     if not (job and record and record["job"] == job_id):
         raise Refusal("ended", "the topology is no longer up")
     return job, record
@@ -138,9 +135,8 @@ def revise(state: State, user: str, command: Revise) -> int:
     free = {share.node: share.cpus + spare.get(share.node, 0) for share in slot.placement if share.node in step.open}
     layout, cpus = _lay_out(command.get("design", before["design"]), free, before)
     if not command.get("dry_run"):
-        state.scheduler.release(slot.placement)
-        slot.placement = _shares(layout, cpus, step.row["nodes"])
-        state.scheduler.hold(slot.placement)
+        state.scheduler.release(slot.holding)
+        slot.holding = state.scheduler.hold(job.request, _shares(layout, cpus, step.row["nodes"]), slot.holding.started)
         allocation.row["shares"], step.row["counts"] = list(slot.placement), [share.tasks for share in slot.placement]
         state.ledger.put("steps", (allocation.id, step.launch), step.row)
         _adopt_layout(state, job, record, layout)
@@ -149,17 +145,16 @@ def revise(state: State, user: str, command: Revise) -> int:
 
 def close(state: State, user: str, command: Close) -> int:
     job, _ = _live(state, user, command["job"])
-    commands.cancel_job(state, job, causes.COMPLETED)
+    lifecycle.cancel_job(state, job, causes.COMPLETED)
     return job.id
 
 
 def note(state: State, user: str, command: Note) -> int:
-    if not is_admin(state.policy.trust, user):
-        raise Refusal("forbidden", f"only the device controller may do this, and {user} is not an admin")
+    state.require_admin(user, "run a device controller")
     if command["epoch"] < state.ledger.counters.get("controller", 0):
         raise Refusal("deposed", "a newer device controller has taken over")
     row, operation = commands.known_job(state, command["job"]), command["operation"]
-    record = record_named(state, row["name"])
+    record = state.topology(row["name"])
     if record and record["job"] == row["id"] and operation["verb"] != "set":
         record["operation"] = operation
         state.ledger.put("topologies", (record["name"],), record)
@@ -177,8 +172,5 @@ def note(state: State, user: str, command: Note) -> int:
 
 def register(state: State, user: str, command: Register) -> int:
     """Gives the controller its epoch."""
-    if not is_admin(state.policy.trust, user):
-        raise Refusal("forbidden", f"a device controller needs an admin's account, and {user} is not one")
-    epoch = state.ledger.next_id("controller")
-    state.ledger.announce("controller.boot", host=command["host"], epoch=epoch)
-    return epoch
+    state.require_admin(user, "run a device controller")
+    return state.ledger.next_id("controller")

@@ -1,11 +1,13 @@
 """How jobs look from outside."""
 
+from controlplane.manager.model import Job
 from controlplane.manager.state import State
 from controlplane.scheduling.scheduler import Wait
 from controlplane.store.rows import AllocationRow, JobRow, StoredStep
 from controlplane_schemas.events.fields import Cause, JobState
 from controlplane_schemas.events.jobs import JobView, TaskGroup
 from controlplane_schemas.events.output import Spools
+from controlplane_schemas.names import job_label
 from controlplane_schemas.ranks import rank_map
 
 
@@ -19,7 +21,7 @@ def job_view(state: State, row: JobRow, trusted: bool) -> JobView:
     live = state.jobs.get(row["id"])
     cause = None if live else row["cause"]
     first = next(iter(live.allocations.values()), None) if live else None
-    if row["is_array"] and row["state"] == "running" and not row["cancelled"]:
+    if row["is_array"] and row["state"] == "running" and not row["cancelled"] and first:
         reason, message = "running", ""
     else:
         reason, message = _explain(state, row, first.row if first else None, cause)
@@ -33,9 +35,9 @@ def job_view(state: State, row: JobRow, trusted: bool) -> JobView:
         "reason": reason,
         "message": message if trusted or row["state"] == "pending" else "",
         "nodes": row["nodes"],
-        "attempt": 1,
+        "attempt": live.attempt_of(0) if live and not row["is_array"] else row.get("attempt", 1),
         "ntasks": row["tasks"],
-        "memory_limit_mib": None,
+        "memory_limit_mib": row.get("memory_limit_mib"),
         "submitted": row["submitted"],
         "started": row["started"],
         "ended": row["ended"],
@@ -44,6 +46,9 @@ def job_view(state: State, row: JobRow, trusted: bool) -> JobView:
 
 
 def element_view(state: State, row: JobRow, index: int, allocation: AllocationRow | None, trusted: bool) -> JobView:
+    live = state.jobs.get(row["id"])
+    if live and index in row["progress"]["returned"]:
+        allocation = None  # It waits for another attempt.
     started = allocation["started"] if allocation else None
     ended = allocation["ended"] if allocation else (row["ended"] or state.ledger.now) if row["cancelled"] else None
     cause = None if ended is None else allocation["cause"] if allocation else row["cancelled"]
@@ -57,22 +62,35 @@ def element_view(state: State, row: JobRow, index: int, allocation: AllocationRo
         "reason": reason,
         "message": message if trusted or name == "pending" else "",
         "nodes": [share[0] for share in allocation["shares"]] if allocation and started is not None else [],
-        "attempt": allocation["attempt"] if allocation else 1,
+        "attempt": allocation["attempt"] if allocation else live.attempt_of(index) if live else 1,
         "started": started,
         "ended": ended,
         "elements": None,
     }
 
 
+def _why_pending(state: State, job: Job) -> Wait:
+    row = job.row
+    if "held_by" in row:
+        return Wait("held", f"{row['held_by']} has held it; see `cplane release`")
+    if job.unmet:
+        (target, index), conditions = next(iter(job.unmet.items()))
+        more = f", and {len(job.unmet) - 1} more" if len(job.unmet) > 1 else ""
+        return Wait("dependency", f"it waits for {conditions[0]}:{job_label(target, index)}{more}")
+    if "not_before" in row:
+        left = max(0.0, row["not_before"] - state.ledger.now)
+        return Wait("back_off", f"the service has ended {len(row['ends'])} times lately, and restarts in {left:.0f} s")
+    if not job.wanted:
+        return Wait("array_limit", f"the array runs at most {job.indexes.cap} elements at once")
+    return state.scheduler.explain(job.request)
+
+
 def _explain(state: State, row: JobRow, allocation: AllocationRow | None, cause: Cause | None) -> Wait:
     if cause:
         return Wait(cause["reason"], cause["message"])
     if allocation is None:
-        job = state.jobs[row["id"]]
-        if not job.wanted:
-            return Wait("array_limit", f"the array runs at most {job.indexes.cap} elements at once")
-        return state.scheduler.explain(job.request)
-    for name, _, _ in allocation["shares"]:
+        return _why_pending(state, state.jobs[row["id"]])
+    for name, *_ in allocation["shares"]:
         node = state.nodes.get(name)
         if node and node.row["state"] != "up":
             left = max(0, round(state.policy.lost_after - node.silence))

@@ -3,7 +3,17 @@
 from collections.abc import Iterator
 from typing import Protocol
 
-from controlplane.store.rows import AllocationRow, CommandRow, Counters, JobRow, NodeRow, SpecRow, StoredStep
+from controlplane.store.rows import (
+    AllocationRow,
+    CommandRow,
+    ComponentRow,
+    Counters,
+    JobRow,
+    NodeRow,
+    SpecRow,
+    StoredStep,
+)
+from controlplane_schemas.events.system import Reservation
 from controlplane_schemas.events.topologies import TopologyLayout, TopologyRecord
 
 
@@ -25,6 +35,24 @@ class History(Protocol):
     def topology(self, name: str) -> TopologyRecord | None: ...
 
     def layout(self, job: int) -> TopologyLayout: ...
+
+    def spec(self, job: int) -> SpecRow: ...
+
+    def attempts(self, job: int, index: int) -> list[AllocationRow]: ...
+
+    def allocations_after(self, job: int, after: int, limit: int) -> list[AllocationRow]: ...
+
+    def completed_indexes(self, job: int) -> list[int]: ...
+
+    def reservations(self) -> list[Reservation]: ...
+
+    def components(self) -> list[ComponentRow]: ...
+
+    def jobs_ended_before(self, time: float, limit: int) -> list[JobRow]: ...
+
+    def notices_before(self, time: float, limit: int) -> list[int]: ...
+
+    def environment_users(self, digest: str, limit: int) -> int: ...
 
     def command(self, name: str) -> CommandRow | None: ...
 

@@ -17,6 +17,8 @@ KEYS = {
     "topologies": ("name",),
     "layouts": ("job",),
     "nodes": ("name",),
+    "reservations": ("name",),
+    "components": ("name",),
     "commands": ("name",),
     "notices": ("seq",),
 }
@@ -48,6 +50,8 @@ class Progress(TypedDict):
     """Indexes after the cursor that were cancelled."""
     counts: dict[str, int]
     """Elements that are running or have ended, by state."""
+    attempts: NotRequired[dict[str, tuple[int, int]]]
+    """By index, for those that have been requeued: the number of the present attempt, and the failures before it."""
 
 
 class JobRow(TypedDict):
@@ -65,6 +69,17 @@ class JobRow(TypedDict):
     progress: Progress
     cancelled: Cause | None
     cause: Cause | None
+    attempt: NotRequired[int]
+    culprit: NotRequired[int]
+    """The allocation that the cause came from, or while it waits to run again, the last."""
+    memory_limit_mib: NotRequired[int]
+    cpu_seconds: NotRequired[float]
+    peak_mib: NotRequired[int]
+    held_by: NotRequired[str]
+    not_before: NotRequired[float]
+    ends: NotRequired[list[float]]
+    """Of a service: when it has lately ended."""
+    is_topology: NotRequired[bool]
 
 
 class SpecRow(TypedDict):
@@ -81,14 +96,21 @@ class AllocationRow(TypedDict):
     index: int
     attempt: int
     slot: int
-    shares: list[tuple[str, int, int]]
-    """Node, tasks and CPUs."""
+    shares: list[tuple[str, int, int, int, int]]
+    """Node, tasks, CPUs, MiB and GPUs."""
+    seating: NotRequired[dict[str, tuple[list[int], list[int]]]]
+    """Until it ends: by node, the numbers of its CPUs and GPUs."""
     started: float | None
     """Null while it is queued behind another allocation in its slot."""
     ended: float | None
     cause: NotRequired[Cause]
     failure: NotRequired[Cause]
     directive: NotRequired[Directive]
+    final: NotRequired[bool]
+    """Its element has been cancelled, so it gets no other attempt."""
+    stderr_tail: NotRequired[str]
+    cpu_seconds: NotRequired[float]
+    peak_mib: NotRequired[int]
 
 
 class StepRow(TypedDict):
@@ -117,6 +139,19 @@ class NodeRow(TypedDict):
     cpus: int
     incarnation: str
     process: str
+    memory_mib: NotRequired[int]
+    gpus: NotRequired[int]
+    labels: NotRequired[list[str]]
+    drained: NotRequired[str]
+    """By whom, and why."""
+
+
+class ComponentRow(TypedDict):
+    process: str
+    kind: str
+    host: str
+    role: str
+    since: float
 
 
 class CommandRow(TypedDict):

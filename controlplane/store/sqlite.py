@@ -1,5 +1,7 @@
 """The store: one SQLite file in which each table maps a key to a JSON row."""
 
+import contextlib
+import itertools
 import json
 import os
 import sqlite3
@@ -10,6 +12,7 @@ from controlplane.store.rows import (
     KEYS,
     AllocationRow,
     CommandRow,
+    ComponentRow,
     Counters,
     JobRow,
     Key,
@@ -17,7 +20,8 @@ from controlplane.store.rows import (
     SpecRow,
     StoredStep,
 )
-from controlplane_schemas.events.system import Notice
+from controlplane_schemas.events.jobs import ListJobs
+from controlplane_schemas.events.system import Notice, Reservation
 from controlplane_schemas.events.topologies import TopologyLayout, TopologyRecord
 from controlplane_schemas.wire import to_json
 
@@ -30,9 +34,20 @@ _INDEXES = (
     f"live_allocations ON allocations (allocation) WHERE {_LIVE}",
     f"allocations_of_job ON allocations ({_JOB})",
     f"allocations_of_element ON allocations ({_JOB}, json_extract(row, '$.index'))",
+    f"ended_jobs ON jobs (json_extract(row, '$.ended')) WHERE NOT {_LIVE}",
+    "specs_by_environment ON specs (json_extract(row, '$.environment'))",
     f"notices_of_job ON notices ({_JOB})",
     "commands_by_time ON commands (json_extract(row, '$.time'))",
 )
+_SCANNED_ROWS = 20_000
+# Texts are compared as JSON, which can hold those that are not UTF-8.
+_FILTERS = {
+    "owner": "json_extract(row, '$.owner') = json_extract(?, '$')",
+    "name": "json_extract(row, '$.name') GLOB json_extract(?, '$')",
+    "states": "json_extract(row, '$.state') IN (SELECT value FROM json_each(?))",
+    "since": "coalesce(json_extract(row, '$.ended') >= ?, 1)",
+    "until": "json_extract(row, '$.submitted') <= ?",
+}
 _PUT = {table: f"INSERT OR REPLACE INTO {table} VALUES ({'?, ' * len(key)}?)" for table, key in KEYS.items()}
 _DELETE = {table: f"DELETE FROM {table} WHERE {' AND '.join(f'{c} = ?' for c in key)}" for table, key in KEYS.items()}
 _PUT_TERM = "INSERT OR IGNORE INTO counters VALUES (?, ?)"
@@ -145,11 +160,41 @@ class Store:
         row: JobRow | None = self._row("jobs WHERE job = ?", job)
         return row
 
-    def jobs(self, after: int, limit: int, ended: bool, owner: str | None) -> list[JobRow]:
-        # The owner goes in as JSON, because SQLite cannot be handed a name that is not UTF-8.
-        where = "job > ? AND (? OR json_extract(row, '$.owner') = json_extract(?, '$'))"
-        clause = f"jobs WHERE {where if ended else f'{where} AND {_LIVE}'} ORDER BY job LIMIT ?"
-        return self._rows(clause, after, owner is None, to_json(owner), limit)
+    def jobs(self, wanted: ListJobs, limit: int) -> tuple[list[JobRow], int | None]:
+        """A page, and the id to go on after. A page looks at a bounded part of the history, so it may be empty."""
+        after = wanted.get("after", 0)
+        (first, last) = self._db.execute("SELECT (SELECT min(job) FROM jobs), (SELECT max(job) FROM jobs)").fetchone()
+        bound = max(after, (first or 1) - 1) + _SCANNED_ROWS if wanted.get("ended") else last or 0
+        conditions, values = ["job > ? AND job <= ?", *([] if wanted.get("ended") else [_LIVE])], [after, bound]
+        for name, condition in _FILTERS.items():
+            if (value := wanted.get(name)) is not None:
+                conditions.append(condition)
+                values.append(value if isinstance(value, float) else to_json(value))
+        rows = self._rows(f"jobs WHERE {' AND '.join(conditions)} ORDER BY job LIMIT ?", *values, limit)
+        return rows, rows[-1]["id"] if len(rows) == limit else bound if bound < (last or 0) else None
+
+    def jobs_ended_before(self, time: float, limit: int) -> list[JobRow]:
+        return self._rows(f"jobs WHERE NOT {_LIVE} AND json_extract(row, '$.ended') < ? LIMIT ?", time, limit)
+
+    def notices_before(self, time: float, limit: int) -> list[int]:
+        oldest = self._db.execute("SELECT seq, json_extract(row, '$.time') FROM notices ORDER BY seq LIMIT ?", (limit,))
+        with contextlib.closing(oldest):
+            return [seq for seq, _ in itertools.takewhile(lambda notice: notice[1] < time, oldest)]
+
+    def environment_users(self, digest: str, limit: int) -> int:
+        query = "SELECT 1 FROM specs WHERE json_extract(row, '$.environment') = ? LIMIT ?"
+        return len(self._db.execute(query, (digest, limit)).fetchall())
+
+    def completed_indexes(self, job: int) -> list[int]:
+        completed = "json_extract(row, '$.cause.state') = 'completed'"
+        query = f"SELECT json_extract(row, '$.index') FROM allocations WHERE {_JOB} = ? AND {completed}"
+        return [index for (index,) in self._db.execute(query, (job,))]
+
+    def reservations(self) -> list[Reservation]:
+        return self._rows("reservations ORDER BY name")
+
+    def components(self) -> list[ComponentRow]:
+        return self._rows("components")
 
     def live_jobs(self) -> Iterator[tuple[JobRow, SpecRow]]:
         query = f"SELECT row, (SELECT row FROM specs WHERE specs.job = jobs.job) FROM jobs WHERE {_LIVE} ORDER BY job"

@@ -60,9 +60,11 @@ def _by_node(event: Mapping[str, Any]) -> str:
 _GROUPS = {
     Route(COMMANDS, ("user",), lambda _: MANAGER_KEY): """
         job.submit job.cancel job.signal job.wait job.show job.list output.locate
-        node.list node.remove cluster.status events.read topology.create topology.get topology.list""",
+        node.list node.remove cluster.status events.read topology.create topology.get topology.list
+        job.hold job.release job.rerun node.drain node.resume log.level
+        reservation.create reservation.delete reservation.list""",
     Route(COMMANDS, ("controller",), lambda _: MANAGER_KEY): """
-        topology.revise topology.close topology.note controller.register""",
+        topology.revise topology.close topology.note controller.register component.heartbeat""",
     Route(COMMANDS, ("user",), lambda _: CONTROLLER_KEY): "topo.drive topo.state topo.plan topo.get topo.watch",
     Route(COMMANDS, ("user", "controller"), _by_node): """
         device.check_state device.change_state device.launch device.subscribe device.unsubscribe device.exiting_received
@@ -71,7 +73,7 @@ _GROUPS = {
     Route(COMMANDS, ("user",), _by_node): "output.read input.write",
     Route(REPLIES, ("manager",), None): """
         reply.accepted reply.job reply.detail reply.jobs reply.located reply.nodes reply.status reply.events
-        reply.topology reply.topologies""",
+        reply.topology reply.topologies reply.reservations reply.log_level""",
     Route(REPLIES, ("node",), None): """
         reply.output reply.written device.status device.state_change device.done device.counts device.properties""",
     Route(REPLIES, ("manager", "node", "controller"), None): "reply.error",
@@ -82,9 +84,13 @@ _GROUPS = {
         name.publish name.lookup name.unpublish""",
     Route(EVENTS, ("manager",), lambda event: f"job.{event['job']}"): """
         job.submitted job.started job.requeued job.ended job.element_failed step.init step.finalize step.abort
-        topology.command topology.done topology.failed""",
-    Route(EVENTS, ("manager",), _by_node): "node.boot node.up node.unreachable node.shutdown node.removed",
-    Route(EVENTS, ("manager",), lambda _: MANAGER_KEY): "manager.boot manager.shutdown controller.boot",
+        job.held job.released topology.command topology.done topology.failed""",
+    Route(EVENTS, ("manager",), _by_node): """
+        node.boot node.up node.unreachable node.shutdown node.removed node.drain_set node.drain_lifted""",
+    Route(EVENTS, ("manager",), lambda _: MANAGER_KEY): """
+        reservation.created reservation.ended manager.boot manager.role manager.shutdown manager.lost
+        controller.boot controller.role controller.shutdown controller.lost
+        gateway.boot gateway.shutdown gateway.lost""",
     Route(JOURNAL, ("manager",), lambda _: MANAGER_KEY): "journal.marker journal.entry",
     Route(KEEPER_LINK, ("node",), None): "keeper.hello keeper.report keeper.log keeper.orders keeper.bury keeper.ping",
 }

@@ -9,8 +9,8 @@ import pytest
 
 from controlplane.manager import journal
 from controlplane.manager.journal import Journal
+from controlplane.manager.policy import Policy
 from controlplane.manager.service import Manager
-from controlplane.manager.state import Policy
 from controlplane.store.sqlite import Store
 from controlplane_agents.runtime.connection import Fatal, first_of
 from controlplane_schemas import routes, wire
@@ -106,7 +106,7 @@ def copy(source, target):
 
 
 def jobs_in(store):
-    return store.jobs(0, 1000, True, None)
+    return store.jobs({"ended": True}, 1000)[0]
 
 
 def test_a_job_runs_on_a_node_and_its_waiter_is_told(network, store):

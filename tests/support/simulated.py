@@ -8,8 +8,8 @@ from controlplane.bus.address import parse_address
 from controlplane.bus.memory import MemoryBroker
 from controlplane.bus.rabbit import RabbitBus
 from controlplane.manager.core import ManagerCore
+from controlplane.manager.policy import Policy
 from controlplane.manager.queries import Queries
-from controlplane.manager.state import Policy
 from controlplane.store.sqlite import Position, Store
 from controlplane_schemas import routes, wire
 from controlplane_schemas.names import node_account

@@ -30,7 +30,7 @@ def test_an_event_for_a_named_receiver_has_no_key_of_its_own():
 
 
 def test_users_send_commands_and_nothing_else():
-    assert all(("user" in route.senders) == (route.exchange == routes.COMMANDS) for route in routes.ROUTES.values())
+    assert {route.exchange for route in routes.ROUTES.values() if "user" in route.senders} == {routes.COMMANDS}
 
 
 def test_every_command_has_an_id_for_its_reply():

@@ -49,7 +49,7 @@ def test_an_entry_that_fails_leaves_no_trace(store):
     position = put(store, job(1))
     with pytest.raises(sqlite3.Error):
         put(store, ("jobs", (1,), None), job(2), job("not a number"), seq=2)
-    assert (store.position(), ids(store.jobs(0, 10, True, None))) == (position, [1])
+    assert (store.position(), ids(store.jobs({"ended": True}, 10)[0])) == (position, [1])
 
 
 def test_only_its_owner_can_read_it(store, tmp_path):
@@ -60,9 +60,9 @@ def test_only_its_owner_can_read_it(store, tmp_path):
 @pytest.mark.parametrize("owner", ["bob", "zoë", "not-utf8-\udcff"])
 def test_jobs_are_listed_by_page_state_and_owner(store, owner):
     put(store, job(1, ended=5.0), job(2, owner), job(3), job(4, owner, ended=5.0))
-    assert ids(store.jobs(0, 10, False, None)) == [2, 3]
-    assert ids(store.jobs(1, 2, True, None)) == [2, 3]
-    assert ids(store.jobs(0, 10, True, owner)) == [2, 4]
+    assert ids(store.jobs({}, 10)[0]) == [2, 3]
+    assert ids(store.jobs({"after": 1, "ended": True}, 2)[0]) == [2, 3]
+    assert ids(store.jobs({"ended": True, "owner": owner}, 10)[0]) == [2, 4]
 
 
 def test_steps_come_with_the_parts_that_have_ended(store):
@@ -84,7 +84,7 @@ def test_a_long_history_does_not_slow_the_reading_of_live_work(store):
         *(("commands", (str(n),), {"time": n}) for n in history),
     )
     store._db.set_progress_handler(lambda: True, 2000)  # Interrupts a query that takes so many steps.
-    assert ids(row for row, _ in store.live_jobs()) == ids(store.jobs(0, 10, False, None)) == [4000]
+    assert ids(row for row, _ in store.live_jobs()) == ids(store.jobs({}, 10)[0]) == [4000]
     assert store.live_allocations() == []
     assert ids(store.allocations_after(1, 0, 2)) == [1, 3]
     assert ids(store.allocations_after(8, 0, 2)) == [8]

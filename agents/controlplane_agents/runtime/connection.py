@@ -1,6 +1,7 @@
 """Keeps a component on the bus through outages."""
 
 import asyncio
+import contextlib
 import random
 import time
 from collections.abc import Awaitable, Callable, Coroutine
@@ -8,6 +9,7 @@ from typing import Any
 
 import structlog
 
+from controlplane_agents.runtime.presence import Presence
 from controlplane_schemas.bus import AccessRefused, Bus, BusError, Connect, NotDeclared, QueueTaken
 
 FIRST_CONNECT_SECONDS = 30.0
@@ -71,14 +73,16 @@ async def stay_connected(
 
 
 async def lead_or_stand_by(
-    component: str, connect: Connect, serve: Callable[[Bus], Awaitable[None]], stopping: asyncio.Event
+    presence: Presence, connect: Connect, serve: Callable[[Bus], Awaitable[None]], stopping: asyncio.Event
 ) -> None:
     """The same for a component of which one leads: `serve` raises QueueTaken while another does."""
-    standing_by = False
+    component, standing_by = presence.kind, False
 
     async def attempt(bus: Bus) -> None:
         nonlocal standing_by
         was_standing_by, standing_by = standing_by, False
+        if was_standing_by and presence.is_due:
+            presence.beat(bus, "standby")
         try:
             await serve(bus)
         except QueueTaken:
@@ -89,6 +93,11 @@ async def lead_or_stand_by(
     while not stopping.is_set():
         await stay_connected(component, connect, attempt, stopping)
         await first_of(asyncio.sleep(_STANDBY_POLL_SECONDS), stopping.wait())
+    with contextlib.suppress(BusError):
+        if standing_by:
+            bus = await connect()
+            presence.beat(bus, "standby", leaving=True)
+            await bus.close()
 
 
 async def _connected(connect: Connect) -> Bus:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, NotRequired, TypedDict
 from controlplane_schemas import limits
 from controlplane_schemas.events.fields import (
     Between,
+    Cause,
     Command,
     CpuCount,
     GpuCount,
@@ -107,6 +108,17 @@ class Signal(Command, Target):
     signal: SignalNumber
 
 
+class Hold(Command):
+    type: Literal["job.hold", "job.release"]
+    job: Natural
+
+
+class Rerun(Command, Target):
+    type: Literal["job.rerun"]
+    failed: bool
+    """Only what did not complete."""
+
+
 class Accepted(Reply):
     """The command is durable."""
 
@@ -130,6 +142,12 @@ class ListJobs(Request):
     ended: NotRequired[bool]
     """Include jobs that have ended."""
     own: NotRequired[bool]
+    owner: NotRequired[Name]
+    name: NotRequired[Name]
+    states: NotRequired[list[JobState]]
+    since: NotRequired[float]
+    until: NotRequired[float]
+    """Jobs that existed, and had not ended, at some time between these."""
 
 
 class JobView(TypedDict):
@@ -172,9 +190,16 @@ class JobDetail(Reply):
     spec: JobSpec | None
     """Without the environment, and only for the owner and admins."""
     tasks: list[TaskGroup]
+    expected_start: float | None
+    cpu_seconds: float | None
+    peak_mib: int | None
+    cause: Cause | None
+    """The first, of the latest attempt that has one."""
+    stderr_tail: str
 
 
 class JobPage(Reply):
     type: Literal["reply.jobs"]
     jobs: list[JobView]
+    after: int
     more: bool

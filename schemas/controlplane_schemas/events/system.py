@@ -1,15 +1,21 @@
 """The cluster as a whole: its nodes, its health, its public events and its journal."""
 
-from typing import Literal, NotRequired, TypedDict
+from typing import Annotated, Literal, NotRequired, TypedDict
 
+from controlplane_schemas import limits
 from controlplane_schemas.events.fields import (
+    Between,
     Command,
     JobState,
+    Length,
+    LogLevel,
+    Name,
     Natural,
     NodeName,
     NodeState,
     Reply,
     Request,
+    Seconds,
     Token,
 )
 
@@ -33,11 +39,87 @@ class RemoveNode(Command):
     node: NodeName
 
 
+class DrainNode(Command):
+    type: Literal["node.drain", "node.resume"]
+    node: NodeName
+    reason: NotRequired[Name]
+
+
+class CreateReservation(Command):
+    type: Literal["reservation.create"]
+    name: Token
+    users: list[Name]
+    nodes: NotRequired[Annotated[int, Between(1, limits.MAX_NODES)]]
+    nodelist: NotRequired[Annotated[list[NodeName], Length(1, limits.MAX_NODES)]]
+    duration: NotRequired[Seconds]
+
+
+class DeleteReservation(Command):
+    type: Literal["reservation.delete"]
+    name: Token
+
+
+class ListReservations(Request):
+    type: Literal["reservation.list"]
+
+
+class Reservation(TypedDict):
+    name: str
+    nodes: list[str]
+    users: list[str]
+    since: float
+    until: float | None
+
+
+class ReservationList(Reply):
+    type: Literal["reply.reservations"]
+    reservations: list[Reservation]
+
+
+class ComponentHeartbeat(Request):
+    """Answered with the log level that it is to have."""
+
+    type: Literal["component.heartbeat"]
+    process: Token
+    kind: Literal["manager", "controller", "gateway"]
+    host: Name
+    role: Literal["leader", "standby", "serving"]
+    log_level: LogLevel
+    leaving: bool
+
+
+class AskLogLevel(Request):
+    type: Literal["log.level"]
+    component: Name
+    level: NotRequired[LogLevel]
+
+
+class LogLevelReply(Reply):
+    type: Literal["reply.log_level"]
+    level: LogLevel
+
+
+class ComponentView(TypedDict):
+    kind: str
+    host: str
+    role: str
+    since: float
+    health: str
+    """`ok`, or what is wrong."""
+
+
 class NodeView(TypedDict):
     name: str
     state: NodeState
     cpus: int
     cpus_used: int
+    memory_mib: int
+    memory_used_mib: int
+    gpus: int
+    gpus_used: int
+    labels: list[str]
+    reservation: str | None
+    drain_reason: str | None
     since: float
 
 
@@ -56,9 +138,15 @@ class StatusView(TypedDict):
     manager: str
     since: float
     journal_seq: int
+    policy: str
+    components: list[ComponentView]
     nodes: dict[str, int]
     cpus: int
     cpus_used: int
+    memory_mib: int
+    memory_used_mib: int
+    gpus: int
+    gpus_used: int
     jobs: dict[str, int]
     invalid_events: int
 
@@ -72,6 +160,8 @@ NoticeType = Literal[
     "job.submitted",
     "job.started",
     "job.requeued",
+    "job.held",
+    "job.released",
     "job.ended",
     "job.element_failed",
     "step.init",
@@ -80,14 +170,26 @@ NoticeType = Literal[
     "topology.command",
     "topology.done",
     "topology.failed",
-    "controller.boot",
     "node.boot",
     "node.up",
     "node.unreachable",
     "node.shutdown",
     "node.removed",
+    "node.drain_set",
+    "node.drain_lifted",
+    "reservation.created",
+    "reservation.ended",
     "manager.boot",
+    "manager.role",
     "manager.shutdown",
+    "manager.lost",
+    "controller.boot",
+    "controller.role",
+    "controller.shutdown",
+    "controller.lost",
+    "gateway.boot",
+    "gateway.shutdown",
+    "gateway.lost",
 ]
 
 
@@ -104,7 +206,9 @@ class NoticeDetails(TypedDict, total=False):
     reason: str
     exit_code: int
     node: str
+    reservation: str
     host: str
+    role: str
     epoch: int
 
 

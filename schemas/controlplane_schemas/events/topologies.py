@@ -84,7 +84,6 @@ class Note(Command):
 
 class Register(Command):
     type: Literal["controller.register"]
-    host: Name
 
 
 class GetTopology(Request):

@@ -1,0 +1,94 @@
+"""`show`."""
+
+import itertools
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from controlplane.cli.jobs import elapsed, job_json
+from controlplane.cli.parsing import Parser, client_for
+from controlplane.cli.terminal import clock, duration, print_json, print_table, printable, size, tally
+from controlplane.client.results import JobDetail, Task
+from controlplane_schemas.names import job_label
+
+_AS_GIVEN = {
+    "cwd": "folder",
+    "array": "array",
+    "output": "output",
+    "error": "error",
+    "job_class": "class",
+    "reservation": "reservation",
+    "retries": "retries",
+    "cpus_per_task": "CPUs a task",
+    "gpus": "GPUs",
+    "gpus_per_node": "GPUs a node",
+    "gpus_per_task": "GPUs a task",
+}
+_Facts = Iterator[tuple[str, object]]
+
+
+def _request(spec: dict[str, Any]) -> _Facts:
+    yield from (("command", shlex.join(program["argv"])) for program in spec.get("programs", ()))
+    yield from ((label, spec[name]) for name, label in _AS_GIVEN.items() if name in spec)
+    if limit := spec.get("memory_limit"):
+        asked = spec[f"memory_per_{limit['per']}"]
+        yield "memory", f"{size(asked)} a {limit['per']}, with a limit of {limit['mib']} MiB"
+    if "constraint" in spec:
+        yield "labels", ", ".join(spec["constraint"])
+    if "dependencies" in spec:
+        each = (f"{it['when']}:{job_label(it['job'], it.get('index'))}" for it in spec["dependencies"])
+        yield "depends on", ",".join(each)
+    if "time_limit" in spec:
+        yield "time limit", duration(spec["time_limit"])
+
+
+def _facts(detail: JobDetail) -> _Facts:
+    job = detail.job
+    yield from (("job", job.label), ("name", job.name), ("owner", job.owner), ("state", job.state))
+    if job.reason != job.state or job.message:
+        yield "reason", f"{job.reason}: {job.message}" if job.message else job.reason
+    if detail.expected_start is not None:
+        yield "expected start", clock(detail.expected_start)
+    if job.attempt > 1:
+        yield "attempt", job.attempt
+    if detail.cause and detail.cause["message"] not in job.message:
+        yield "last failure", detail.cause["message"]
+    if job.exit_code is not None:
+        yield "exit code", job.exit_code
+    if job.elements:
+        yield "elements", tally(job.elements)
+    yield from _request(detail.spec or {})
+    yield "tasks", job.ntasks
+    for label, moment in (("submitted", job.submitted), ("started", job.started), ("ended", job.ended)):
+        if moment is not None:
+            yield label, clock(moment)
+    if job.started is not None:
+        yield from (("elapsed", elapsed(job)), ("nodes", ",".join(job.nodes)))
+    if detail.cpu_seconds is not None:
+        yield from (("CPU time", duration(detail.cpu_seconds)), ("peak memory", size(detail.peak_mib or 0)))
+
+
+def _task_rows(tasks: list[Task]) -> Iterator[tuple[object, ...]]:
+    for (step, node, code), group in itertools.groupby(tasks, lambda task: (task.step, task.node, task.exit_code)):
+        ranks = [task.rank for task in group]
+        yield step, f"{ranks[0]}-{ranks[-1]}" if ranks[1:] else ranks[0], node, "-" if code is None else code
+
+
+def show(words: list[str]) -> int:
+    parser = Parser("show", "Say what a job is, what it waits for, or why it ended.")
+    parser.add_argument("job", metavar="ID")
+    parser.add_json()
+    flags = parser.parse_args(words)
+    with client_for(flags) as client:
+        detail = client.show(flags.job)
+    if flags.json:
+        rest = {name: value for name, value in detail._asdict().items() if name != "job"}
+        print_json({**job_json(detail.job), **rest, "tasks": [task._asdict() for task in detail.tasks]})
+        return 0
+    print_table((), _facts(detail))
+    if len(detail.tasks) > 1:
+        print()
+        print_table(("STEP", "RANKS", "NODE", "EXIT"), _task_rows(detail.tasks))
+    if detail.stderr_tail:
+        print("\nlast lines of stderr:", *(printable(line) for line in detail.stderr_tail.splitlines()), sep="\n  ")
+    return 0

@@ -1,0 +1,138 @@
+"""Checks a job, and takes it in."""
+
+import posixpath
+
+from controlplane.manager.arrays import Indexes, parse_array
+from controlplane.manager.ledger import Refusal
+from controlplane.manager.model import Job, shape_of
+from controlplane.manager.policy import DEFAULT_CLASS, Policy
+from controlplane.manager.state import State
+from controlplane.store.rows import JobRow, SpecRow
+from controlplane_schemas import limits
+from controlplane_schemas.events.jobs import JobSpec
+from controlplane_schemas.trust import is_admin
+
+
+def check(state: State, user: str, spec: JobSpec, environment: dict[str, str]) -> Indexes:
+    """Completes `spec` with what the policy decides."""
+    check_text(spec, environment)
+    if state.policy.overcommit:
+        spec["overcommit"] = True
+    _check_rights(state, user, spec)
+    _settle_memory(state.policy, spec)
+    _check_shape(state, spec)
+    if spec.get("stdin") and ("array" in spec or spec.get("retries") or spec.get("service")):
+        raise Refusal("invalid", "an array, a service or a job with retries cannot read standard input")
+    if spec.get("service") and ("array" in spec or "retries" in spec):
+        raise Refusal("invalid", "a service cannot be an array, or have retries")
+    try:
+        indexes = parse_array(spec.get("array"))
+    except ValueError as error:
+        raise Refusal("invalid", str(error)) from None
+    if "lines" in spec:
+        _check_lines(spec["lines"], indexes)
+    return indexes
+
+
+def check_text(spec: JobSpec, environment: dict[str, str]) -> None:
+    if any("\0" in "".join(program["argv"]) for program in spec["programs"]):
+        raise Refusal("invalid", "an argument contains a NUL character")
+    if not all(program["argv"][0] for program in spec["programs"]):
+        raise Refusal("invalid", "the program's name is empty")
+    names = "".join(environment)
+    if "" in environment or "=" in names or "\0" in names or "\0" in "".join(environment.values()):
+        raise Refusal("invalid", "an environment variable has an empty name, '=' in its name, or a NUL character")
+    if not spec["cwd"].startswith("/"):
+        raise Refusal("invalid", "the working folder must be an absolute path")
+
+
+def _check_lines(lines: list[str], indexes: Indexes) -> None:
+    if not 1 <= indexes[0] <= indexes[len(indexes) - 1] <= len(lines):
+        raise Refusal("invalid", f"the array's indexes must be line numbers, from 1 to {len(lines):,}")
+    for number, line in enumerate(lines, 1):
+        if "\0" in line or len(line) > limits.MAX_LINE_LENGTH:
+            raise Refusal(
+                "invalid", f"line {number} has a NUL character, or more than {limits.MAX_LINE_LENGTH:,} others"
+            )
+
+
+def _check_rights(state: State, user: str, spec: JobSpec) -> None:
+    policy, name = state.policy, spec.get("job_class", DEFAULT_CLASS)
+    if name not in policy.classes:
+        raise Refusal("unknown_class", f"there is no class {name}; there are {', '.join(policy.classes)}")
+    if user not in policy.class_users.get(name, {user}) and not is_admin(policy.trust, user):
+        raise Refusal("forbidden", f"{user} may not use the class {name}; an admin can allow it with `serve --class`")
+    if "reservation" in spec:
+        reservation = state.reservations.get(spec["reservation"])
+        if reservation is None:
+            raise Refusal(
+                "unknown_reservation", f"there is no reservation {spec['reservation']}; see `cplane reservation list`"
+            )
+        if user not in reservation["users"] and not is_admin(policy.trust, user):
+            raise Refusal(
+                "forbidden", f"the reservation {reservation['name']} is for {', '.join(reservation['users'])}"
+            )
+
+
+def _settle_memory(policy: Policy, spec: JobSpec) -> None:
+    """A request becomes whole shares, and its limit a little more than those."""
+    spec.pop("memory_limit", None)
+    per_task, per_node = spec.pop("memory_per_task", 0), spec.pop("memory_per_node", 0)
+    if per_task and per_node:
+        raise Refusal("invalid", "ask for memory either for each task or for each node")
+    asked = per_task or per_node or policy.default_mib_per_cpu * spec.get("cpus_per_task", 1)
+    if not asked:
+        return
+    rounded = min(-(-asked // policy.share_quantum_mib) * policy.share_quantum_mib, limits.MAX_MEMORY_MIB)
+    spec["memory_limit"] = {
+        "mib": rounded * (100 + policy.memory_margin_percent) // 100,
+        "per": "node" if per_node else "task",
+    }
+    if per_node:
+        spec["memory_per_node"] = rounded
+    else:
+        spec["memory_per_task"] = rounded
+
+
+def _check_shape(state: State, spec: JobSpec) -> None:
+    shape = shape_of(spec)
+    if shape.tasks > limits.MAX_TASKS:
+        raise Refusal("too_large", f"the job has {shape.tasks:,} tasks, and the limit is {limits.MAX_TASKS:,}")
+    if shape.nodes and shape.nodes > shape.tasks:
+        raise Refusal("invalid", f"{shape.tasks} tasks cannot fill {shape.nodes} nodes")
+    if shape.nodes and shape.tasks_per_node and shape.nodes * shape.tasks_per_node < shape.tasks:
+        raise Refusal("invalid", f"{shape.tasks} tasks do not fit {shape.nodes} nodes at {shape.tasks_per_node} a node")
+    if sum(map(bool, (shape.gpus, shape.gpus_per_node, shape.gpus_per_task))) > 1:
+        raise Refusal("invalid", "ask for GPUs in one way: for the job, for each node or for each task")
+    if why := state.scheduler.why_never(shape):
+        raise Refusal("too_wide", why)
+
+
+def admit(state: State, user: str, spec: JobSpec, environment: dict[str, str], indexes: Indexes) -> Job:
+    program = posixpath.basename(spec["programs"][0]["argv"][0])
+    ledger = state.ledger
+    row: JobRow = {
+        "id": ledger.next_id("job"),
+        "owner": user,
+        "name": spec.setdefault("name", program[: limits.MAX_NAME_LENGTH] or "job"),
+        "is_array": "array" in spec,
+        "tasks": sum(each["tasks"] for each in spec["programs"]),
+        "state": "pending",
+        "revision": 0,
+        "submitted": ledger.now,
+        "started": None,
+        "ended": None,
+        "nodes": [],
+        "progress": {"size": len(indexes), "cursor": 0, "returned": [], "withdrawn": [], "counts": {}},
+        "cancelled": None,
+        "cause": None,
+    }
+    if "memory_limit" in spec:
+        row["memory_limit_mib"] = spec["memory_limit"]["mib"]
+    if spec.pop("held", False):
+        row["held_by"] = user
+    stored: SpecRow = {"spec": spec, "environment": state.keep_environment(environment)}
+    job = state.add_job(row, spec, stored["environment"], indexes)
+    ledger.put("specs", (job.id,), stored)
+    ledger.announce("job.submitted", job=job.id, owner=user, state="pending")
+    return job
