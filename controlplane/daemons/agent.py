@@ -4,17 +4,24 @@ import os
 from typing import NamedTuple
 
 from controlplane import settings
-from controlplane.daemons.running import default_node_name, rabbit, run_daemon, run_together, usable_cpus
+from controlplane.daemons.running import default_node_name, rabbit, run_daemon, run_together
 from controlplane.errors import UsageError
-from controlplane_agents.agent.core import NodeSpec
+from controlplane_agents.agent.delegation import take_subtree
+from controlplane_agents.agent.hardware import detect
 from controlplane_agents.agent.network import find_network
 from controlplane_agents.agent.run_as import RunAs
-from controlplane_agents.agent.service import Agent
+from controlplane_agents.agent.service import KEEP_OUTPUT_SECONDS, Agent
+from controlplane_agents.agent.spec import NodeSpec
 
 
 class AgentOptions(NamedTuple):
     name: str | None
     cpus: int | None
+    memory: int | None
+    gpus: int | None
+    label: list[str]
+    cgroup: str | None
+    keep_output: float | None
     run_as: str | None
     allow_user: list[str]
     manager_account: str | None
@@ -29,10 +36,13 @@ def run_agent(broker: str | None, options: AgentOptions) -> None:
     try:
         run_as.check()
         network = find_network(options.address, options.interface, options.port_range, address.host)
+        hardware = detect(options.cpus, options.memory, options.gpus, options.label)
+        cgroup = take_subtree(options.cgroup)
     except ValueError as error:
         raise UsageError(str(error)) from None
     name = options.name or default_node_name()
-    spec = NodeSpec(name, options.cpus or usable_cpus(), network, options.manager_account)
+    keep_output = KEEP_OUTPUT_SECONDS if options.keep_output is None else options.keep_output
+    spec = NodeSpec(name, hardware, network, options.manager_account, keep_output, cgroup)
 
     async def main() -> None:
         await run_together(

@@ -11,17 +11,19 @@ from typing import Any
 from controlplane.bus.memory import MemoryBroker
 from controlplane.client.embedded import SOCKET
 from controlplane.controller.service import Controller
-from controlplane.daemons.running import default_node_name, on_stop_signal, usable_cpus
+from controlplane.daemons.running import default_node_name, on_stop_signal
+from controlplane.errors import ControlPlaneError
 from controlplane.gateway.service import Gateway, user_name
 from controlplane.manager import lifecycle, nodes
 from controlplane.manager.policy import Policy
 from controlplane.manager.service import Manager
 from controlplane.manager.state import State
 from controlplane.store.sqlite import Store
-from controlplane_agents.agent.core import NodeSpec
+from controlplane_agents.agent.hardware import detect
 from controlplane_agents.agent.network import LOCAL_ONLY
 from controlplane_agents.agent.run_as import RunAs
-from controlplane_agents.agent.service import Agent
+from controlplane_agents.agent.service import KEEP_OUTPUT_SECONDS, Agent
+from controlplane_agents.agent.spec import NodeSpec
 from controlplane_agents.runtime.connection import first_of
 from controlplane_agents.runtime.files import load_json
 from controlplane_agents.runtime.sockets import listen_at
@@ -40,7 +42,13 @@ def node_specs(folder: str, account: str) -> list[NodeSpec]:
     shape = load_json(os.path.join(folder, SHAPE)) or {"nodes": 1, "cpus": None}
     count = shape["nodes"]
     names = [default_node_name()] if count == 1 else [f"node{number}" for number in range(1, count + 1)]
-    return [NodeSpec(name, shape["cpus"] or usable_cpus(), LOCAL_ONLY, account) for name in names]
+    try:
+        hardware = detect(shape["cpus"], shape.get("memory"), shape.get("gpus"))
+    except ValueError as error:
+        raise ControlPlaneError(f"{error} with `cplane local start`") from None
+    if count > 1:  # They would all pin to the same CPUs.
+        hardware = hardware._replace(pin_to=())
+    return [NodeSpec(name, hardware, LOCAL_ONLY, account, KEEP_OUTPUT_SECONDS) for name in names]
 
 
 async def _until(condition: Callable[[], object], seconds: float | None = None) -> None:

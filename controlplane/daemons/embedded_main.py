@@ -1,4 +1,4 @@
-"""Run by the client as `python -m controlplane.daemons.embedded_main FOLDER [NODES CPUS]`.
+"""Run by the client as `python -m controlplane.daemons.embedded_main FOLDER [NODES CPUS MEMORY GPUS]`.
 
 It says on stdout how the start went, and closes it. The lock comes before the slow imports: of many commands that
 start at once, all but one lose it.
@@ -17,7 +17,7 @@ def _answer(text: str) -> None:
     os.dup2(2, 1)
 
 
-def main(folder: str, nodes: str | None = None, cpus: str = "") -> None:
+def main(folder: str, *shape: str) -> None:
     if os.fork():
         os._exit(0)
     lock = try_lock(os.path.join(folder, "lock"))
@@ -30,8 +30,9 @@ def main(folder: str, nodes: str | None = None, cpus: str = "") -> None:
     from controlplane.daemons.running import run_daemon
 
     os.chdir("/")
-    if nodes:
-        save_json(os.path.join(folder, SHAPE), {"nodes": int(nodes), "cpus": int(cpus) if cpus else None})
+    if shape:
+        sizes = zip(("nodes", "cpus", "memory", "gpus"), shape, strict=False)
+        save_json(os.path.join(folder, SHAPE), {name: int(size) if size else None for name, size in sizes})
 
     async def serve() -> None:
         await EmbeddedCluster(folder).run(lambda: _answer(READY))

@@ -4,8 +4,10 @@ import itertools
 
 import pytest
 
-from controlplane_agents.agent.core import AgentCore, NodeSpec
+from controlplane_agents.agent.core import AgentCore
 from controlplane_agents.agent.network import LOCAL_ONLY
+from controlplane_agents.agent.spec import Hardware, NodeSpec
+from controlplane_agents.runtime import log
 from controlplane_schemas.routes import ROUTES
 from controlplane_schemas.validation import validated
 from controlplane_schemas.wire import InvalidEvent
@@ -16,10 +18,10 @@ SPEC = {"programs": [{"argv": ["true"], "tasks": 1}], "cwd": "/"}
 
 class Node:
     def __init__(self, hellos=()):
-        self.published, self.to_keepers, self.saved = [], [], []
+        self.published, self.to_keepers, self.saved, self.logged = [], [], [], []
         tokens = map("t{}".format, itertools.count())
         self.core = AgentCore(
-            NodeSpec("n1", 4, LOCAL_ONLY),
+            NodeSpec("n1", Hardware(4, 2048, ["3", "5"], ["fast"]), LOCAL_ONLY),
             {"incarnation": "first", "cluster": "c", "trust": TRUST},
             self,
             tokens.__next__,
@@ -41,8 +43,8 @@ class Node:
     def save(self, identity):
         self.saved.append(identity)
 
-    def log(self, *_, **__):
-        pass
+    def log(self, level, event, **details):
+        self.logged.append(event)
 
     @property
     def hellos(self):
@@ -96,6 +98,7 @@ def test_orders_from_another_account_are_refused():
 
 def test_a_node_that_holds_tasks_joins_no_other_cluster():
     node = Node([{"held": [10]}])
+    node.to_keepers.clear()
     node.tell("node.resync", cluster="other")
     node.welcome(cluster="other")
     assert (node.core.joined, node.hellos[-1]["cluster"], node.to_keepers) == (False, "c", [])
@@ -154,3 +157,37 @@ def test_a_leaving_agent_recalls_what_it_holds_and_what_still_arrives():
     assert node.published[-1]["leaving"]
     assert node.to_keepers[1][1]["directives"] == [{"launch": 10, "recall": True}]
     assert node.to_keepers[2][1]["work"]["launches"][0]["directive"]["recall"]
+
+
+def test_the_hello_says_what_the_node_has():
+    hello = Node().hellos[0]
+    assert [hello[name] for name in ("cpus", "memory_mib", "gpus", "labels")] == [4, 2048, 2, ["fast"]]
+
+
+def test_busy_keepers_get_a_pulse_only_from_the_manager_and_once_a_second():
+    node = Node([{"held": [10]}])
+    pulses = lambda: sum("pulse" in event for _, event in node.to_keepers)  # noqa: E731
+    assert pulses() == 1
+    for seq in range(1, 9):
+        node.core.tick(seq / 4)
+        node.tell("node.orders", seq=seq)
+    assert pulses() == 3
+    node.core.tick(60)
+    node.tell("node.orders", seq=9, epoch=4)
+    node.tell("node.resync")
+    assert pulses() == 3
+
+
+def test_a_reservation_is_logged_when_it_changes():
+    node, reserved = Node(), {"name": "demo", "users": ["alice"]}
+    for seq, fields in enumerate([{"reservation": reserved}, {}, {"reservation": reserved}, {"reservation": None}], 1):
+        node.tell("node.orders", seq=seq, **fields)
+    assert node.logged == ["joined", "reserved", "unreserved"]
+
+
+def test_the_log_level_is_set_and_reported_unless_it_is_info():
+    node = Node()
+    node.tell("node.orders", seq=1, log_level="debug")
+    while_set = log.level_of("agent"), node.published[-1].get("log_level")
+    node.tell("node.orders", seq=2, log_level="info")
+    assert (while_set, node.published[-1].get("log_level")) == (("debug", "debug"), None)

@@ -1,10 +1,11 @@
 import contextlib
 import os
 import random
+import time
 
 import pytest
 
-from controlplane_agents.keeper import spool
+from controlplane_agents.keeper import retention, spool
 from controlplane_schemas.frames import split_frames
 
 
@@ -74,3 +75,24 @@ def test_output_stops_at_the_disks_reserve_and_what_came_before_is_whole(path, m
         contextlib.closing(spool.SpoolWriter(f"{path}0", False)) as small,
     ):
         small.write(0, 0, 1, b"x")
+
+
+def test_output_expires_by_its_allocations_end_unless_it_is_still_held(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(spool, "SEGMENT_BYTES", 1000)
+    writers = {number: spool.SpoolWriter(spool.spool_path("c", number), resume=False) for number in (1, 2, 3)}
+    for writer in writers.values():
+        fill(writer, 20)
+    for segment in tmp_path.glob("spool/*/*/*"):
+        os.utime(segment, (time.time() - 500,) * 2)
+    writers[2].note_end()
+    assert retention.is_due(".", 100)
+    retention.remove_old_output(100, held={3})()
+    assert {segment.stem for segment in tmp_path.glob("spool/*/*/*")} == {"2", "3"}
+    assert retention.is_due(".", 100)
+    retention.remove_old_output(100, held=())()
+    assert spool.read(spool.spool_path("c", 2), 1000, 10).data
+    assert not retention.is_due(".", 100)
+    retention.remove_old_output(0, held=())()
+    assert not (tmp_path / "spool").exists()
+    assert not retention.is_due(".", 0)

@@ -1,13 +1,15 @@
 """The agent's core: its session with the manager, and the routing of events to and from its keepers."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypedDict
+from typing import Any, Protocol, TypedDict
 
+from controlplane_agents.agent.early import EarlyTraffic
 from controlplane_agents.agent.holdings import Holdings
+from controlplane_agents.agent.spec import NodeSpec
+from controlplane_agents.runtime import log
 from controlplane_schemas import causes
-from controlplane_schemas.events.keeper import KeeperHello, Network
-from controlplane_schemas.events.nodes import Directive, Orders, Work
-from controlplane_schemas.limits import MIB
+from controlplane_schemas.events.keeper import KeeperHello
+from controlplane_schemas.events.nodes import Directive, Orders, Reserved, Work
 from controlplane_schemas.routes import REPLIES, ROUTES, node_key
 from controlplane_schemas.timing import HEARTBEAT_SECONDS
 from controlplane_schemas.trust import Forbidden, Trust, caller, may_act_on, speaks_for_node
@@ -16,8 +18,7 @@ from controlplane_schemas.wire import Event, InvalidEvent, error_reply
 _FIRST_HELLO_SECONDS = 1.0
 _LONGEST_HELLO_SECONDS = 8.0
 _REPORTS_AN_EVENT = 500
-_EARLY_TRAFFIC_SECONDS = 2.0
-_EARLY_TRAFFIC_BYTES = 64 * MIB
+_PULSE_SECONDS = 1.0
 
 
 class Identity(TypedDict):
@@ -26,14 +27,6 @@ class Identity(TypedDict):
     incarnation: str
     cluster: str | None
     trust: Trust | None
-
-
-class NodeSpec(NamedTuple):
-    name: str
-    cpus: int
-    network: Network
-    manager_account: str | None = None
-    """Whose orders it takes. By default, those of the first manager that it meets."""
 
 
 class World(Protocol):
@@ -69,8 +62,9 @@ class AgentCore:
         self._due = 0.0
         """When to send the next hello or heartbeat."""
         self._hello_pause = _FIRST_HELLO_SECONDS
-        self._early: list[tuple[float, Any]] = []
-        self._early_bytes = 0
+        self._early = EarlyTraffic(self._pass_traffic)
+        self._pulse_due = 0.0
+        self._reservation: Reserved | None = None
 
     def connect(self) -> None:
         """Call once the keepers have all been heard, and again on each new connection."""
@@ -82,7 +76,7 @@ class AgentCore:
         self._session, self.joined = None, False
 
     def _start_session(self) -> None:
-        holdings = self.holdings
+        holdings, hardware = self.holdings, self._spec.hardware
         self._session, self.joined, self._sent, self._applied = self._new_token(), False, 0, 0
         self._due = self._now + self._hello_pause
         holdings.unsent.clear()
@@ -94,7 +88,10 @@ class AgentCore:
                 "process": self._process,
                 "incarnation": self._identity["incarnation"],
                 "cluster": self._identity["cluster"] if holdings.owners else None,
-                "cpus": self._spec.cpus,
+                "cpus": hardware.cpus,
+                "memory_mib": hardware.memory_mib,
+                "gpus": len(hardware.gpus),
+                "labels": list(hardware.labels),
                 "held": list(holdings.owners),
                 "reports": list(holdings.reports.values()),
             }
@@ -102,7 +99,7 @@ class AgentCore:
 
     def tick(self, now: float) -> None:
         self._now = now
-        self._keep_early([(until, event) for until, event in self._early if until > now])
+        self._early.expire(now)
         if self._session and now >= self._due:
             if self.joined:
                 self._report([])
@@ -120,7 +117,8 @@ class AgentCore:
     def _report(self, reports: list[Any]) -> None:
         self._sent += 1
         self._due = self._now + HEARTBEAT_SECONDS
-        optional = {"reports": reports, "invalid": self.invalid_events, "leaving": self._leaving}
+        level = None if log.level_of("agent") == "info" else log.level_of("agent")
+        optional = {"reports": reports, "invalid": self.invalid_events, "leaving": self._leaving, "log_level": level}
         numbers = {"session": self._session, "seq": self._sent, "applied": self._applied}
         event = {"type": "node.report", "node": self._spec.name, **numbers}
         self._world.publish({**event, **{name: value for name, value in optional.items() if value}})
@@ -153,11 +151,13 @@ class AgentCore:
                 self._start_session()
             case "node.orders" if event["seq"] == self._applied + 1:
                 self._applied += 1
+                self._pulse()
                 self._take_orders(event)
 
     def _join(self, welcome: Any) -> None:
         self._remember({**self._identity, "cluster": welcome["cluster"], "trust": welcome["trust"]})
-        self.joined, self._epoch = True, welcome["epoch"]
+        self.joined, self._epoch, self._reservation = True, welcome["epoch"], None
+        self._pulse()
         self._hello_pause, self._due = _FIRST_HELLO_SECONDS, self._now
         self._world.log("info", "joined", cluster=welcome["cluster"], epoch=self._epoch, held=len(self.holdings.owners))
 
@@ -169,7 +169,20 @@ class AgentCore:
     def _order(self, owner: str, **contents: Any) -> None:
         self._world.to_keeper(owner, {"type": "keeper.orders", "cluster": self._identity["cluster"], **contents})
 
+    def _pulse(self) -> None:
+        """To every busy keeper, since only they know which of the launches that were adopted have a lifeline."""
+        if self._now >= self._pulse_due:
+            self._pulse_due = self._now + _PULSE_SECONDS
+            for owner in filter(None, set(self.holdings.owners.values())):
+                self._order(owner, pulse=True)
+
     def _take_orders(self, orders: Orders) -> None:
+        if "log_level" in orders:
+            log.set_level("agent", orders["log_level"])
+            self._report([])
+        if orders.get("reservation", self._reservation) != self._reservation:
+            self._reservation = orders["reservation"]
+            self._world.log("info", "reserved" if self._reservation else "unreserved", reservation=self._reservation)
         if "work" in orders:
             self._take_work(orders["work"])
         self._direct(orders.get("directives", []))
@@ -201,9 +214,9 @@ class AgentCore:
             holdings.owners[launch["id"]] = owner
             if self._leaving and len(launch["nodes"]) == 1 and "step" not in launch:
                 launch.setdefault("directive", {"launch": launch["id"]})["recall"] = True
+        self._world.log("debug", "launching", job=work["job"], owner=owner, launches=len(launches))
         self._order(owner, work={**work, "launches": launches}, network=self._spec.network)
-        if self._early:
-            self._keep_early([(until, event) for until, event in self._early if not self._pass_traffic(event)])
+        self._early.retry()
 
     def from_user(self, account: str, acting_for: str | None, reply_key: str, request: Any) -> None:
         trust, cluster = self._identity["trust"], self._identity["cluster"]
@@ -230,13 +243,7 @@ class AgentCore:
             return
         if not speaks_for_node(trust, account, event["node"]):
             raise InvalidEvent("forbidden", f"{account!r} may not speak for node {event['node']}")
-        # A quick peer's first message can overtake the order that it belongs to.
-        if not self._pass_traffic(event) and self._early_bytes < _EARLY_TRAFFIC_BYTES:
-            self._early.append((self._now + _EARLY_TRAFFIC_SECONDS, event))
-            self._early_bytes += _weight(event)
-
-    def _keep_early(self, early: list[tuple[float, Any]]) -> None:
-        self._early, self._early_bytes = early, sum(_weight(event) for _, event in early)
+        self._early.offer(event, self._now)
 
     def _pass_traffic(self, event: Any) -> bool:
         if owner := self.holdings.owners.get(event["launch"]):
@@ -283,7 +290,3 @@ class AgentCore:
                 self._world.publish(error_reply(request["id"], "unserved", message), *header["to"])
         if self._adopting:
             self._remember({**self._identity, "incarnation": self._new_token()})
-
-
-def _weight(event: Any) -> int:
-    return len(event.get("data", b"")) + 1024

@@ -17,7 +17,10 @@ import psutil
 import structlog
 
 from controlplane_agents.agent.core import AgentCore
+from controlplane_agents.agent.delegation import hand_over
 from controlplane_agents.agent.run_as import Unserved
+from controlplane_agents.agent.spec import NodeSpec
+from controlplane_agents.keeper import retention
 from controlplane_agents.keeper.estate import is_unsettled
 from controlplane_agents.runtime.link import Link
 from controlplane_agents.runtime.sockets import connect_to, listen_at
@@ -28,6 +31,7 @@ from controlplane_schemas.wire import Event, InvalidEvent
 
 _IDLE_SECONDS = 600.0
 _EXIT_SECONDS = 2.0
+_EXPIRY_SECONDS = 3600.0
 _REMEDIES = ((2.0, signal.SIGCONT), (30.0, signal.SIGKILL))
 _FROM_KEEPERS = (routes.KEEPER_LINK, routes.REPLIES, routes.TRAFFIC)
 _INHERITED = ("PYTHON", "LD_", "LC_", "LANG", "PATH", "TMPDIR", "VIRTUAL_ENV")
@@ -51,19 +55,20 @@ class _Handle:
 class Keepers:
     def __init__(
         self,
-        node: str,
+        spec: NodeSpec,
         folder: str,
         core: AgentCore,
         user_of: Callable[[str], pwd.struct_passwd | None],
         on_activity: Callable[[], None],
     ) -> None:
         self._on_activity = on_activity
-        self._node = node
+        self._spec = spec
+        self._expiry_due = 0.0
         self._folder = folder
         self._core = core
         self._user_of = user_of
         self._loop = asyncio.get_running_loop()
-        self._log = structlog.get_logger(component="agent", node=node)
+        self._log = structlog.get_logger(component="agent", node=spec.name)
         self._handles: dict[str, _Handle] = {}
         self._processes: list[subprocess.Popen[bytes]] = []
         os.makedirs(folder, 0o700, exist_ok=True)
@@ -141,7 +146,7 @@ class Keepers:
         os.makedirs(folder, 0o700, exist_ok=True)
         _give_to(folder, user.pw_uid if user else os.geteuid(), user.pw_gid if user else os.getegid())
         with listen_at(address, 0o600) as listener:
-            arguments = [self._node, folder, str(listener.fileno()), *([user.pw_name] if user else ())]
+            arguments = [self._spec.name, folder, str(listener.fileno()), *([user.pw_name] if user else ())]
             # Connect first: a keeper with no agent and no work leaves at once.
             connection = connect_to(address)
             process = subprocess.Popen(
@@ -180,15 +185,43 @@ class Keepers:
 
     def _greet(self, owner: str, handle: _Handle, link: Link, hello: Any) -> None:
         handle.link, waiting, handle.waiting = link, handle.waiting, []
+        hardware = self._spec.hardware
+        settings = {"pin_to": list(hardware.pin_to), "gpus": list(hardware.gpus), "cgroup": self._branch_for(owner)}
+        link.send({"type": "keeper.orders", "settings": settings})
         self._core.keeper_hello(owner, hello, handle.orphaned)
         handle.greeted, handle.orphaned = True, []
         for event, header in waiting:
             self.send(owner, event, header)
         handle.heard.set()
 
+    def _branch_for(self, owner: str) -> str | None:
+        if self._spec.cgroup is None:
+            return None
+        try:
+            with open(self._path(owner, ".pid")) as file:
+                keeper = int(file.read())
+            folder = os.stat(self._path(owner))
+            return hand_over(self._spec.cgroup, owner, keeper, folder.st_uid, folder.st_gid)
+        except (OSError, ValueError) as error:
+            self._log.warning("a keeper gets no cgroup, and only samples memory", owner=owner, cause=str(error))
+            return None
+
+    def _expire_output(self, keep: float) -> None:
+        """This starts a keeper for an owner who has none."""
+        for entry in os.scandir(self._folder):
+            if entry.is_dir(follow_symlinks=False) and retention.is_due(entry.path, keep):
+                owner = unquote(entry.name, errors="surrogatepass")
+                with contextlib.suppress(Unserved):
+                    self._user_of(owner)
+                    self.send(owner, {"type": "keeper.orders", "expire_output": keep}, {})
+
     def tick(self) -> None:
         self._processes = [process for process in self._processes if process.poll() is None]
         now = self._loop.time()
+        if (keep := self._spec.keep_output) and self._core.joined and now >= self._expiry_due:
+            self._expiry_due = now + min(_EXPIRY_SECONDS, keep / 4)
+            with contextlib.suppress(FileNotFoundError):
+                self._expire_output(keep)
         for owner, handle in self._handles.items():
             if handle.link and now - handle.used > _IDLE_SECONDS:
                 handle.used = now

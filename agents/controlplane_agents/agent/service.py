@@ -8,9 +8,10 @@ from typing import Any
 
 import structlog
 
-from controlplane_agents.agent.core import AgentCore, Identity, NodeSpec
+from controlplane_agents.agent.core import AgentCore, Identity
 from controlplane_agents.agent.keepers import Keepers
 from controlplane_agents.agent.run_as import RunAs, Unserved
+from controlplane_agents.agent.spec import NodeSpec
 from controlplane_agents.runtime.connection import Fatal, first_of, stay_connected, until_lost
 from controlplane_agents.runtime.files import load_json, save_json, try_lock
 from controlplane_agents.runtime.port import Delivery, Port
@@ -18,6 +19,7 @@ from controlplane_schemas import routes
 from controlplane_schemas.bus import Bus, Connect, QueueTaken
 from controlplane_schemas.wire import Event
 
+KEEP_OUTPUT_SECONDS = 14 * 86400.0
 _TICK_SECONDS = 0.25
 _LEAVE_SECONDS = 1.0
 _NAME_TAKEN_SECONDS = 15.0
@@ -45,11 +47,11 @@ class Agent:
         self._lock = try_lock(os.path.join(folder, "lock"))
         if self._lock is None:
             raise Fatal(f"an agent named {spec.name} is already running here; give this one another --name")
-        self._log.info("starting", cpus=spec.cpus, **spec.network)
+        self._log.info("starting", **spec.hardware._asdict(), cgroup=spec.cgroup, **spec.network)
         self._identity_file = os.path.join(folder, "node.json")
         new: Identity = {"incarnation": _new_token(), "cluster": None, "trust": None}
         self.core = AgentCore(spec, load_json(self._identity_file) or new, self, _new_token)
-        self._keepers = Keepers(spec.name, os.path.join(folder, "keepers"), self.core, self._user_of, self._flush_soon)
+        self._keepers = Keepers(spec, os.path.join(folder, "keepers"), self.core, self._user_of, self._flush_soon)
 
     def stop(self) -> None:
         self._stopping.set()

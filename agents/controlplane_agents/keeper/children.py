@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import os
 import queue
+import resource
 import signal
 import threading
 from collections.abc import Callable
@@ -16,24 +17,27 @@ _STUCK_SECONDS = 0.1
 _FIRST_THREADS = 3  # Each spends half its time waiting for an exec.
 _MOST_THREADS = 64
 _Result = TypeVar("_Result")
+OnExit = Callable[[int, resource.struct_rusage], None]
 
 
 class Children:
     """Tasks are children of the spawning threads. So the main thread's own children are exactly the orphans."""
 
     def __init__(self) -> None:
-        self.watched: dict[int, Callable[[int], None]] = {}
+        self.watched: dict[int, OnExit] = {}
+        self.heirs: dict[int, Callable[[resource.struct_rusage], object]] = {}
+        """By session: who is told what its orphans have used."""
         self._loop = asyncio.get_running_loop()
         self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._threads = 0
         self._submitted = 0
         self._finished = 0
         self._watchdog: asyncio.TimerHandle | None = None
-        self._unclaimed: dict[int, tuple[int, float]] = {}
+        self._unclaimed: dict[int, tuple[int, resource.struct_rusage, float]] = {}
         """Exits that came before the spawning thread had told of the process, and when."""
         if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
             raise OSError(ctypes.get_errno(), "cannot become a subreaper")
-        self._loop.add_signal_handler(signal.SIGCHLD, self._reap)
+        self._loop.add_signal_handler(signal.SIGCHLD, self.reap)
         for _ in range(_FIRST_THREADS):
             self._add_thread()
 
@@ -94,27 +98,36 @@ class Children:
         if self._finished < self._submitted:
             self._watchdog = self._loop.call_later(_STUCK_SECONDS, self._check_progress, self._finished)
 
-    def watch(self, pid: int, started: float, on_exit: Callable[[int], None]) -> None:
+    def watch(self, pid: int, started: float, on_exit: OnExit) -> None:
         """`on_exit` gets the exit code, or minus the signal. `started` is no later than the process's start."""
-        code, reaped = self._unclaimed.pop(pid, (0, -1.0))
-        if reaped >= started:
-            on_exit(code)
+        early = self._unclaimed.pop(pid, None)
+        if early and early[2] >= started:
+            on_exit(early[0], early[1])
         else:
             self.watched[pid] = on_exit
 
-    def _reap(self) -> None:
+    def reap(self) -> None:
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
+                # Only look at first: an orphan's session is gone once it is reaped.
+                ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             except ChildProcessError:
                 return
-            if not pid:
+            if not ended:
                 return
+            pid = ended.si_pid
+            try:
+                session = pid if pid in self.watched else os.getsid(pid)
+                _, status, usage = os.wait4(pid, 0)
+            except (ProcessLookupError, ChildProcessError):
+                continue  # Its exec failed, and the spawning thread has reaped it.
             code = os.waitstatus_to_exitcode(status)
             if on_exit := self.watched.pop(pid, None):
-                self._loop.call_soon(on_exit, code)
+                self._loop.call_soon(on_exit, code, usage)
+            elif session != pid and session in self.heirs:
+                self.heirs[session](usage)
             elif self._finished < self._submitted:
-                self._unclaimed[pid] = (code, self._loop.time())
+                self._unclaimed[pid] = (code, usage, self._loop.time())
 
     @staticmethod
     def has_orphans() -> bool:

@@ -1,11 +1,11 @@
-"""Says why a program could not be started, in a shell's exit codes."""
+"""Says why a program could not be started, or how it failed, in a shell's exit codes."""
 
 import codecs
 import errno
 import os
 from typing import NamedTuple
 
-from controlplane_schemas.causes import CANNOT_EXECUTE, CLUSTER_FAULT, NOT_FOUND
+from controlplane_schemas.causes import CANNOT_EXECUTE, CLUSTER_FAULT, NOT_FOUND, signal_name
 
 _SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
@@ -21,6 +21,15 @@ class Attempt(NamedTuple):
     program: str
     folder: str
     search_path: str
+
+
+def bad_exit(code: int, finalized: bool) -> tuple[str, int, str] | None:
+    """The reason, exit code and words for a task that failed. A negative `code` is a signal."""
+    if code < 0:
+        return "signal", 128 - code, f"was killed by {signal_name(-code)}"
+    if code:
+        return "exit_code", code, f"exited with code {code}"
+    return None if finalized else ("left_early", 1, "exited without calling MPI_Finalize or finalize")
 
 
 def shortage(error: OSError) -> StartError:

@@ -4,16 +4,20 @@ import asyncio
 import os
 import socket
 import traceback
+from functools import partial
 from typing import Any
 
 from controlplane_agents.bootstrap.step import Bootstrap
 from controlplane_agents.devices.proxy import Proxy
 from controlplane_agents.keeper.children import Children
 from controlplane_agents.keeper.estate import Estate
+from controlplane_agents.keeper.lifelines import Lifelines
 from controlplane_agents.keeper.part import Part
 from controlplane_agents.keeper.pmix_process import PmixProcesses
 from controlplane_agents.keeper.ports import Ports
 from controlplane_agents.keeper.rank_socket import serve_ranks
+from controlplane_agents.keeper.retention import remove_old_output
+from controlplane_agents.keeper.sampler import Sampler
 from controlplane_agents.keeper.scratch import Scratch
 from controlplane_agents.keeper.services import Services
 from controlplane_agents.keeper.streams import Streams
@@ -46,7 +50,9 @@ class Keeper:
         self._services = Services(
             node,
             _machine(),
+            {"pin_to": [], "gpus": [], "cgroup": None},
             children,
+            Sampler(children.from_thread, self._warn),
             sweeper,
             self._streams,
             Scratch(estate.token),
@@ -58,6 +64,7 @@ class Keeper:
             lambda _: None,
             self._fail_job,
         )
+        self._lifelines = Lifelines(node, self._cut_off)
         self._link: Link | None = None
         self._parts: dict[int, AnyPart] = {}
         self._slots: dict[int, list[AnyPart]] = {}
@@ -156,7 +163,20 @@ class Keeper:
         if part := next(running, None):
             part.fail(cause)
 
+    def _cut_off(self, launch: int, cause: Cause) -> None:
+        """With the steps that it has spawned."""
+        cut = self._parts[launch]
+        for part in [part for part in self._slots.get(cut.slot, ()) if part.allocation == cut.allocation]:
+            part.cut_off(cause)
+
     def _take_orders(self, orders: KeeperOrders) -> None:
+        if "settings" in orders:
+            self._services = self._services._replace(settings=orders["settings"])
+        if orders.get("pulse"):
+            self._lifelines.pulse()
+        if "expire_output" in orders:
+            held = {part.allocation for part in self._parts.values()}
+            self._services.children.in_thread(partial(remove_old_output, orders["expire_output"], held))
         directives = list(orders.get("directives", ()))
         slots = set()
         if work := orders.get("work"):
@@ -168,6 +188,8 @@ class Keeper:
                     )
                     self._slots.setdefault(part.slot, []).append(part)
                     slots.add(part.slot)
+                    if "lifeline" in launch:
+                        self._lifelines.add(part.id, launch["lifeline"])
                     self._tell_parent(launch)
                 if "directive" in launch:
                     directives.append(launch["directive"])
@@ -194,6 +216,7 @@ class Keeper:
 
     def _advance(self, slot: int) -> None:
         """Start all steps of the slot's first allocation."""
+        self._lifelines.check_if_due()
         chain = self._slots.get(slot, [])
         for part in chain:
             if part.phase == "queued" and part.allocation == chain[0].allocation:
@@ -205,6 +228,7 @@ class Keeper:
             self._loop.call_soon(self._follow_up)
         self._changed[part.id] = part
         if part.phase in ("ended", "returned"):
+            self._lifelines.discard(launch)
             self._slots[part.slot].remove(part)
             if not self._slots[part.slot]:
                 del self._slots[part.slot]

@@ -11,6 +11,7 @@ from controlplane_agents.bootstrap import environment as bootstrap_environment
 from controlplane_agents.bootstrap.layout import Layout
 from controlplane_agents.keeper import outfiles
 from controlplane_agents.keeper.diagnosis import Attempt, StartError, diagnose
+from controlplane_agents.keeper.placement import Placement, pinned
 from controlplane_agents.keeper.sweeper import MARKER
 from controlplane_schemas.causes import CLUSTER_FAULT
 from controlplane_schemas.events.jobs import JobSpec
@@ -34,7 +35,8 @@ class Started(NamedTuple):
 
 
 class Launcher:
-    def __init__(self, spec: JobSpec, launch: Launch, layout: Layout, marker: str) -> None:
+    def __init__(self, spec: JobSpec, launch: Launch, layout: Layout, marker: str, placement: Placement) -> None:
+        self._placement = placement
         self._spec = spec
         self._launch = launch
         self._layout = layout
@@ -49,6 +51,7 @@ class Launcher:
         self._variables: dict[str, str] = {}
         self._files: dict[str, int] = {}
         self._paths: dict[tuple[int, int], str] = {}
+        self._sizes_before: dict[str, int] = {}
 
     def open_files(self) -> None:
         layout, index = self._layout, self._launch.get("index")
@@ -65,6 +68,7 @@ class Launcher:
                 )
                 if path not in self._files:
                     self._files[path] = self._open(path, truncate)
+                    self._sizes_before[path] = 0 if truncate else os.fstat(self._files[path]).st_size
 
     def _open(self, path: str, truncate: bool) -> int:
         try:
@@ -79,6 +83,11 @@ class Launcher:
         """The stream of the spool that takes stderr, unless a file does."""
         target = self._targets[STDERR]
         return target if isinstance(target, int) else None
+
+    def error_file(self, rank: int) -> tuple[str, int] | None:
+        """The file that took a rank's stderr, if one did, and where this step's share of it starts."""
+        path = self._paths.get((rank, STDERR), "")
+        return (path, self._sizes_before[path]) if path in self._sizes_before else None
 
     def append_error(self, rank: int, text: bytes) -> None:
         with contextlib.suppress(OSError, StartError), open(self._open(self._paths[rank, STDERR], False), "wb") as file:
@@ -112,17 +121,18 @@ class Launcher:
             pmi, their_pmi = pair(*(end.detach() for end in socket.socketpair()))
             environment["PMI_FD"] = str(their_pmi)
             began = time.monotonic()
-            process = subprocess.Popen(
-                argv,
-                stdin=stdin,
-                stdout=ends[0],
-                stderr=ends[1],
-                cwd=self._spec["cwd"],
-                env=environment,
-                pass_fds=(their_pmi,),
-                start_new_session=True,
-                umask=self._umask,
-            )
+            with pinned(self._placement.cpus(local_rank)):
+                process = subprocess.Popen(
+                    argv,
+                    stdin=stdin,
+                    stdout=ends[0],
+                    stderr=ends[1],
+                    cwd=self._spec["cwd"],
+                    env=environment,
+                    pass_fds=(their_pmi,),
+                    start_new_session=True,
+                    umask=self._umask,
+                )
         except (OSError, ValueError) as error:
             for descriptor in ours:
                 os.close(descriptor)
@@ -152,11 +162,19 @@ class Launcher:
             "CPLANE_NODE": layout.node,
             "CPLANE_ATTEMPT": str(launch.get("attempt", 1)),
         }
-        variables.pop("CPLANE_BROKER", None)
-        variables.pop("CPLANE_ARRAY_INDEX", None)
-        if "index" in launch:
-            variables["CPLANE_ARRAY_INDEX"] = str(launch["index"])
+        optional = {
+            "CPLANE_BROKER": None,
+            "CPLANE_ARRAY_INDEX": launch.get("index"),
+            "CPLANE_LINE": launch.get("line"),
+            "CPLANE_RESERVATION": spec.get("reservation"),
+        }
+        for name, value in optional.items():
+            if value is None:
+                variables.pop(name, None)
+            else:
+                variables[name] = str(value)
 
     def _environment(self, rank: int, local_rank: int) -> dict[str, str]:
         own = bootstrap_environment.for_rank(rank, local_rank, "PMIX_NAMESPACE" in self._variables)
+        own["CUDA_VISIBLE_DEVICES"] = self._placement.visible_gpus(local_rank)
         return {**self._variables, **own, "CPLANE_RANK": str(rank), "CPLANE_LOCAL_RANK": str(local_rank)}

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from controlplane_agents.keeper.spool import SpoolFull, SpoolWriter
-from controlplane_schemas.frames import STDERR
 from controlplane_schemas.limits import KIB, MIB
 
 _READ_BYTES = 256 * KIB
-_TAIL_BYTES = 500
+TAIL_BYTES = 4 * KIB
 _WINDOW_BYTES = 8 * MIB
 _READER_GONE_SECONDS = 60.0
 
@@ -20,6 +19,8 @@ class Source(NamedTuple):
     step: int
     rank: int
     stream: int
+    has_errors: bool
+    """The task's stderr goes to this stream."""
     on_full: Callable[[SpoolFull], None]
 
 
@@ -27,8 +28,8 @@ class Output:
     def __init__(self, spool: SpoolWriter, paced: bool, on_growth: Callable[[], None]) -> None:
         self.spool = spool
         self.users = 0
-        self.last_errors: dict[int, bytes] = {}
-        """By step: the end of its stderr."""
+        self.last_errors: dict[int, dict[int, bytes]] = {}
+        """By step and rank: the end of its stderr. The rank that wrote last comes last."""
         self._paced = paced
         self._on_growth = on_growth
         self._loop = asyncio.get_running_loop()
@@ -62,10 +63,9 @@ class Output:
         return len(data)
 
     def write(self, source: Source, data: bytes) -> None:
-        if source.stream == STDERR:
-            self.last_errors[source.step] = (self.last_errors.get(source.step, b"") + data[-_TAIL_BYTES:])[
-                -_TAIL_BYTES:
-            ]
+        if source.has_errors:
+            tails = self.last_errors.setdefault(source.step, {})
+            tails[source.rank] = (tails.pop(source.rank, b"") + data[-TAIL_BYTES:])[-TAIL_BYTES:]
         if self._full:
             return
         try:
@@ -116,4 +116,5 @@ class Output:
 
     def close(self) -> None:
         self._resume()
+        self.spool.note_end()
         self.spool.close()

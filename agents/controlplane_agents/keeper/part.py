@@ -1,15 +1,19 @@
 """The tasks of one step on this node, from their start until nothing of them is left."""
 
 import asyncio
+import resource
 import signal
 from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
 from controlplane_agents.bootstrap.layout import Layout
-from controlplane_agents.keeper.diagnosis import StartError, shortage
+from controlplane_agents.keeper.accounts import Accounts, last_lines, read_end
+from controlplane_agents.keeper.diagnosis import StartError, bad_exit, shortage
 from controlplane_agents.keeper.launcher import Launcher, Started
+from controlplane_agents.keeper.memory import MemoryGuard
 from controlplane_agents.keeper.output import Output, Source
+from controlplane_agents.keeper.placement import Placement
 from controlplane_agents.keeper.pmi_socket import PmiSocket
 from controlplane_agents.keeper.services import Owner, Services
 from controlplane_agents.keeper.spool import SpoolFull
@@ -36,7 +40,14 @@ class Part:
         self._cluster = cluster
         self._spec = spec = work["spec"]
         self._layout = layout = Layout(cluster, work["job"], spec, launch, services.node)
-        self._launcher = Launcher(spec, launch, layout, services.sweeper.marker(self.id))
+        marker, settings = services.sweeper.marker(self.id), services.settings
+        self._placement = Placement(settings, spec, launch, len(layout.ranks))
+        self._launcher = Launcher(spec, launch, layout, marker, self._placement)
+        self._accounts = Accounts(services.children)
+        self._memory: MemoryGuard | None = None
+        if (limit := spec.get("memory_limit")) and limit["mib"]:
+            self._memory = MemoryGuard(limit, marker, services.sampler, settings["cgroup"], self._out_of_memory)
+        self.last_words = ""
         self.wireup = Wireup(
             services, cluster, launch, layout, network, Owner(self.fail, self._has_news, self._complain)
         )
@@ -79,7 +90,7 @@ class Part:
         if (limit := self._spec.get("time_limit")) and self._time_left is not None:
             message = f"it reached its time limit of {limit:g} s"
             cause = causes.cause("timeout", "time_limit", causes.TIME_LIMIT, message)
-            self._set_timer("limit", self._time_left, partial(self.fail, cause, GRACE_SECONDS))
+            self._set_timer("limit", self._time_left, partial(self.fail, cause, min(GRACE_SECONDS, limit / 4)))
         if self._layout.size > 1:
             self._preparation = asyncio.create_task(self._prepare())
             return
@@ -88,7 +99,7 @@ class Part:
         except StartError as error:
             self._spawned((0, error))
             return
-        self._launcher.set_variables(*self.wireup.variables())
+        self._launcher.set_variables(*self.wireup.variables(self._placement.crowded))
         services.children.in_thread(lambda: self._open_files() or self._spawn())
 
     def _open_files(self) -> Callable[[], None] | None:
@@ -108,7 +119,7 @@ class Part:
         try:
             if not self._stop_signal:
                 await self.wireup.prepare(self._spec)
-                self._launcher.set_variables(*self.wireup.variables())
+                self._launcher.set_variables(*self.wireup.variables(self._placement.crowded))
         except OSError as error:
             self._spawned((self._layout.ranks[0], shortage(error)))
         except StartError as error:
@@ -131,6 +142,8 @@ class Part:
                 started = self._launcher.start(local_rank)
             except StartError as error:
                 return partial(self._spawned, (rank, error))
+            if self._memory:
+                self._memory.confine(rank, started.pid)
         return partial(self._spawned, None, started)
 
     def _spawned(self, failure: tuple[int, StartError] | None, last: Started | None = None) -> None:
@@ -141,16 +154,19 @@ class Part:
         if failure:
             rank, error = failure
             self._exit_codes[rank] = error.exit_code
-            self.fail(self._rank_failure(error.reason, error.exit_code, rank, str(error)))
+            self.fail(self._rank_failure(rank, error.reason, error.exit_code, str(error)))
         elif self._alive:
             self._services.spawned(self.id)
         self._finish_if_over()
 
     def _adopt(self, task: Started) -> None:
         self._services.sweeper.add_task(self.id, task.pid)
+        self._accounts.follow(task.pid)
+        if self._memory:
+            self._memory.add(task.rank, task.pid)
         self._alive[task.pid] = PmiSocket(task.pmi, task.rank, lambda: self.wireup.bootstrap)
         for stream, pipe in task.pipes.items():
-            self._output.add(pipe, Source(self._layout.step, task.rank, stream, self._on_spool_full))
+            self._output.add(pipe, self._source(task.rank, stream))
         if self._feed and task.stdin is not None:
             self._feed.connect(task.stdin)
         for number in self._early_signals:
@@ -162,43 +178,42 @@ class Part:
         if stream is None:
             self._services.children.in_thread(partial(self._launcher.append_error, rank, text))
         else:
-            self._output.write(Source(self._layout.step, rank, stream, self._on_spool_full), text)
+            self._output.write(self._source(rank, stream), text)
+
+    def _source(self, rank: int, stream: int) -> Source:
+        return Source(self._layout.step, rank, stream, stream == self._launcher.error_stream, self._on_spool_full)
 
     def _on_spool_full(self, error: SpoolFull) -> None:
         node = self._layout.node
         message = f"node {node} cannot keep more of its output: {error}; free some space there, or use -o"
         self.fail(causes.node_fault("failed", "spool_full", node, message))
 
-    def _on_exit(self, task: Started, code: int) -> None:
+    def _on_exit(self, task: Started, code: int, usage: resource.struct_rusage) -> None:
+        peak = self._accounts.add(usage)
+        if self._memory and self._memory.passed_limit(task.rank, peak):
+            code = -signal.SIGKILL
         self._alive.pop(task.pid).finish()
         self._exit_codes[task.rank] = code if code >= 0 else 128 - code
         finalized = not self.wireup.in_use or self.wireup.bootstrap.leave(task.rank) or self._layout.size == 1
-        if (
-            not self._stop_signal
-            and task.rank not in self._doomed
-            and (failure := self._failure(task.rank, code, finalized))
-        ):
-            if not self._spec.get("keep_going"):
-                self.fail(failure)
-            elif "failure" not in self._news:
-                self._news["failure"] = failure
-                self._services.changed(self.id)
+        if task.rank not in self._doomed and (how := bad_exit(code, finalized)):
+            self._blame(self._rank_failure(task.rank, *how))
         self._finish_if_over()
+
+    def _out_of_memory(self, rank: int, what: str) -> None:
+        self._blame(self._rank_failure(rank, "memory_limit", 128 + signal.SIGKILL, what))
+
+    def _blame(self, failure: Cause) -> None:
+        if not self._spec.get("keep_going"):
+            self.fail(failure)
+        elif not self._stop_signal and "failure" not in self._news:
+            self._news["failure"] = failure
+            self._services.changed(self.id)
 
     @property
     def _doomed(self) -> set[int]:
         return self.wireup.bootstrap.doomed if self.wireup.in_use else set()
 
-    def _failure(self, rank: int, code: int, finalized: bool) -> Cause | None:
-        if code < 0:
-            return self._rank_failure("signal", 128 - code, rank, f"was killed by {causes.signal_name(-code)}")
-        if code:
-            return self._rank_failure("exit_code", code, rank, f"exited with code {code}")
-        if not finalized:
-            return self._rank_failure("left_early", 1, rank, "exited without calling MPI_Finalize or finalize")
-        return None
-
-    def _rank_failure(self, reason: str, code: int, rank: int, what: str) -> Cause:
+    def _rank_failure(self, rank: int, reason: str, code: int, what: str) -> Cause:
         return causes.rank_failure(reason, code, rank, self._layout.node, what, self._layout.step)
 
     def _finish_if_over(self) -> None:
@@ -219,6 +234,19 @@ class Part:
         self._news["elapsed"] = round(self._loop.time() - self._began, 6)
         if self.wireup.in_use:
             self.wireup.bootstrap.add_news(self._news)
+        self._accounts.close(self._news, self._memory.close() if self._memory else 0)
+        tails = self._output.last_errors.pop(self._layout.step, {})
+        cause = self._news.get("cause") or self._news.get("failure")
+        rank = cause["rank"] if cause and "rank" in cause else next(reversed(tails), self._layout.ranks[0])
+        if (cause or self._stop_signal) and (file := self._launcher.error_file(rank)):
+            read_end(self._services.children, *file, self._sign_off)
+        else:
+            self._sign_off(tails.get(rank, b""))
+
+    def _sign_off(self, errors: bytes) -> None:
+        self.last_words = last_lines(errors)
+        if self.last_words and (self._stop_signal or "failure" in self._news):
+            self._news["stderr_tail"] = self.last_words
         self._close("ended")
 
     def _close(self, phase: Literal["ended", "returned"]) -> None:
@@ -251,6 +279,15 @@ class Part:
             self._news["cause"] = cause
             self._services.changed(self.id)
             self._stop(signal.SIGTERM, grace)
+
+    def cut_off(self, cause: Cause) -> None:
+        """End it now, even if it was given longer to stop."""
+        if self.phase == "queued":
+            self._news["cause"] = cause
+            self._close("ended")
+        elif self.phase == "running" and (self._alive or self._spawning != "done"):
+            self.fail(cause)
+            self._set_timer("cut", FAILURE_GRACE_SECONDS, partial(self._stop, signal.SIGKILL, 0))
 
     def _stop(self, number: int, grace: float) -> None:
         if self._stop_signal and (number != signal.SIGKILL or self._stop_signal == number):

@@ -108,7 +108,7 @@ class PmixProcess:
 
     def _adopt(self, children: Children, pid: int, began: float) -> None:
         self._pid = pid
-        children.watch(pid, began, lambda _: setattr(self, "_pid", None))
+        children.watch(pid, began, lambda *_: setattr(self, "_pid", None))
 
     def _fail(self, why: str) -> None:
         if self.failure:

@@ -8,10 +8,12 @@ from controlplane_agents.bootstrap.hub import Hub
 from controlplane_agents.keeper.children import Children
 from controlplane_agents.keeper.pmix_process import PmixProcesses
 from controlplane_agents.keeper.ports import Ports
+from controlplane_agents.keeper.sampler import Sampler
 from controlplane_agents.keeper.scratch import Scratch
 from controlplane_agents.keeper.streams import Streams
 from controlplane_agents.keeper.sweeper import Sweeper
 from controlplane_schemas.events.fields import Cause
+from controlplane_schemas.events.keeper import KeeperSettings
 
 
 class Owner(NamedTuple):
@@ -26,7 +28,9 @@ class Owner(NamedTuple):
 class Services(NamedTuple):
     node: str
     machine: str
+    settings: KeeperSettings
     children: Children
+    sampler: Sampler
     sweeper: Sweeper
     streams: Streams
     scratch: Scratch

@@ -3,6 +3,7 @@
 An offset is `segment * SEGMENT_BYTES + position`. No frame crosses a segment, so one may end a little short.
 """
 
+import contextlib
 import os
 from typing import NamedTuple
 
@@ -109,6 +110,12 @@ class SpoolWriter:
         while self._discarded + 2 < min(offset, self.end) // SEGMENT_BYTES:
             self._discarded += 1
             os.truncate(f"{self._path}.{self._discarded}", 0)
+
+    def note_end(self) -> None:
+        """Output is kept from the allocation's end, which may come long after its last line."""
+        if self.end:
+            with contextlib.suppress(OSError):
+                os.utime(f"{self._path}.0")
 
     def close(self) -> None:
         if self._descriptor is not None:

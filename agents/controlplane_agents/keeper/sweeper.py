@@ -32,16 +32,21 @@ class _Sweep(NamedTuple):
     done: Callable[[], None]
 
 
+def find_process(pid: int) -> Found | None:
+    """None if it has ended."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            fields = file.read().rpartition(b")")[2].split(maxsplit=18)
+    except OSError:
+        return None
+    # A process whose first thread has ended reads as a zombie while its others run.
+    if fields and (fields[0] != b"Z" or fields[17] != b"1"):
+        return Found(pid, int(fields[1]), int(fields[2]), int(fields[3]))
+    return None
+
+
 def living_processes() -> Iterator[Found]:
-    for pid in psutil.pids():
-        try:
-            with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-                fields = file.read().rpartition(b")")[2].split(maxsplit=18)
-        except OSError:
-            continue
-        # A process whose first thread has ended reads as a zombie while its others run.
-        if fields and (fields[0] != b"Z" or fields[17] != b"1"):
-            yield Found(pid, int(fields[1]), int(fields[2]), int(fields[3]))
+    return filter(None, map(find_process, psutil.pids()))
 
 
 def marker_of(pid: int) -> str:
@@ -151,6 +156,7 @@ class Sweeper:
         self._next_scan = None
         began = self._loop.time()
         families = self._families()
+        self._children.reap()  # So that orphans which have just ended are in their job's accounts.
         now = self._loop.time()
         self._rested_at = now + _REST_FACTOR * (now - began)
         signals, self._signals = self._signals, []

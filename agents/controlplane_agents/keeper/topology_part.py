@@ -67,6 +67,7 @@ class TopologyPart:
         self._cluster = cluster
         self._work = work
         self._network = network
+        self._gpu_ids = launch.get("gpu_ids", [])
         self._loop = loop = asyncio.get_running_loop()
         self._by_number: dict[int, Part] = {}
         self._output: Output | None = None
@@ -111,6 +112,12 @@ class TopologyPart:
             self._news["cause"] = cause
             self._services.changed(self.id)
 
+    def cut_off(self, cause: Cause) -> None:
+        if self.phase == "queued":
+            self.start()
+        self.fail(cause)
+        self.direct({"launch": self.id, "stop": signal.SIGTERM, "grace": FAILURE_GRACE_SECONDS})
+
     def launch(self, member: Placed) -> None:
         if self._stop:
             return
@@ -128,6 +135,7 @@ class TopologyPart:
             "step": number,
             "nodes": [self._services.node],
             "counts": [1],
+            "gpu_ids": self._gpu_ids,
         }
         services = self._services._replace(changed=self._on_change, spawned=self._on_spawned)
         part = Part(services, self._cluster, {**self._work, "spec": spec}, launch, {**self._network, "ports": None})
@@ -148,8 +156,7 @@ class TopologyPart:
     def _on_end(self, launch: int) -> None:
         number, part = self.children.pop(launch)
         del self._by_number[number]
-        assert self._output
-        last_words = self._output.last_errors.pop(number, b"").decode(errors="replace").strip().splitlines()
+        last_words = part.last_words.strip().splitlines()
         if (proxy := self.group.proxies.get(number)) and not self._stop:
             report: Any = part.report()
             how = report["cause"]["message"] if "cause" in report else "exited with code 0"

@@ -103,14 +103,14 @@ class Wireup:
         self._places = [json.loads(piece) for piece in await arrived]
         bootstrap.set_places(self._places)
 
-    def variables(self) -> tuple[dict[str, str], dict[str, str]]:
+    def variables(self, crowded: bool) -> tuple[dict[str, str], dict[str, str]]:
         """Those that the user may override, and those that say who the ranks are."""
         layout = self._layout
         defaults = environment.network_defaults(self._network, self._places, layout.origin is None)
         identity = environment.for_step(layout, self._launch.get("attempt", 1), self._places)
         if self._scratch:
             neighbours = layout.size if environment.on_one_machine(self._places) else len(layout.ranks)
-            crowded = neighbours > len(os.sched_getaffinity(0))
+            crowded = crowded or neighbours > len(os.sched_getaffinity(0))
             identity.update({**self._pmix_variables, **environment.open_mpi(self._scratch, crowded)})
         return defaults, identity
 

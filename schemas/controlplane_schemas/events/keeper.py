@@ -2,7 +2,7 @@
 
 from typing import Literal, NotRequired, TypedDict
 
-from controlplane_schemas.events.fields import Sentence, Token
+from controlplane_schemas.events.fields import Seconds, Sentence, Token
 from controlplane_schemas.events.nodes import Directive, PartReport, Work
 
 
@@ -37,9 +37,24 @@ class Network(TypedDict):
     """The first and the last that ranks may listen on."""
 
 
+class KeeperSettings(TypedDict):
+    pin_to: list[int]
+    """The kernel's number for each of the node's CPUs. Empty where tasks are not pinned."""
+    gpus: list[str]
+    """Each of the node's GPUs, as CUDA_VISIBLE_DEVICES names it."""
+    cgroup: str | None
+    """A cgroup v2 folder in which the keeper may make groups with memory limits."""
+
+
 class KeeperOrders(TypedDict):
     type: Literal["keeper.orders"]
-    cluster: Token
+    settings: NotRequired[KeeperSettings]
+    """They come first on each link."""
+    pulse: NotRequired[bool]
+    """The manager has just been heard."""
+    expire_output: NotRequired[Seconds]
+    """Remove the output of allocations that ended longer ago than this."""
+    cluster: NotRequired[Token]
     work: NotRequired[Work]
     network: NotRequired[Network]
     directives: NotRequired[list[Directive]]
