@@ -5,14 +5,17 @@ each will be gone in a known time. Those without may use only what the head can 
 are counted as staying for ever. So the endless work in the head's way only ever shrinks.
 """
 
+from collections.abc import Iterable
 from math import inf
 
 from controlplane.scheduling.future import Future
 from controlplane.scheduling.model import Holding
-from controlplane.scheduling.placement import Machine, Placement, Shape
-from controlplane.scheduling.pool import Pool
+from controlplane.scheduling.placement import Machine, Placement, Shape, Share, room
+from controlplane.scheduling.pool import Pool, covers
 from controlplane.scheduling.queue import Entry
 
+_COST_OF_A_REFUSAL = 100
+"""In nodes searched."""
 _STEPS_FOR_EACH_RELEASE = 100
 """A promise that took more steps to work out is kept over several releases. It stays safe, but may not be earliest."""
 
@@ -25,7 +28,10 @@ class Promise:
         self._pool = pool
         self._future: Future | None = None
         """None if counting CPUs is enough."""
-        self._planned: Placement = ()
+        self._planned: dict[str, Share] = {}
+        self._spare_tasks: int | None = None
+        """How many more of the head's tasks the future has room for than it needs. Counted when first asked for."""
+        self._outside_plan: tuple[int, dict[str, Machine]] = (-1, {})
         self._refused: set[Shape] = set()
         self._steps = 0
         if pool.can_count(head.request.shape):
@@ -59,9 +65,13 @@ class Promise:
                 future.take(holding.placement)
             planned = pool.place_in(shape, future.free)
         # If earlier overtakers leave it no room, keep new ones off the nodes that it would get on an idle cluster.
-        self._future, self._planned = future, planned or pool.place_when_idle(shape) or ()
+        self._future = future
+        self._adopt(planned or pool.place_when_idle(shape) or ())
         self._steps += future.steps + len(future.free)
         self.spare_cpus = pool.total.cpus
+
+    def _adopt(self, planned: Placement) -> None:
+        self._planned = {share.node: share for share in planned}
 
     def survives_release(self, holding: Holding) -> bool:
         """Call it before the pool releases the holding."""
@@ -69,7 +79,7 @@ class Promise:
         if self._future is None or self._steps < 0:
             return False
         if holding.ends > self.time or holding in self._pool.endless_overtakers:
-            self._future.give_back(holding.placement)
+            self._shift(self._future, holding.placement, 1)
         self._refused.clear()
         return True
 
@@ -85,33 +95,56 @@ class Promise:
                 return None
             self.spare_cpus -= cpus
             return placement
-        future.take(placement)
-        if all(future.holds((share,)) for share in self._planned_on(placement)):
+        self._shift(future, placement, -1)
+        if self._leaves_room(future, placement):
             return placement
-        future.give_back(placement)
+        self._shift(future, placement, 1)
         if elsewhere := self._pool.place_in(shape, self._free_outside_plan(future)):
-            future.take(elsewhere)
+            self._shift(future, elsewhere, -1)
             return elsewhere
-        future.take(placement)
-        if planned := self._pool.place_in(self.head.request.shape, future.free):
-            self._planned = planned
-            return placement
-        future.give_back(placement)
+        self._pool.nodes_searched += 2 * len(self._pool.free) + _COST_OF_A_REFUSAL
         self._refused.add(shape)
         return None
 
-    def _planned_on(self, placement: Placement) -> Placement:
-        nodes = {share.node for share in placement}
-        return tuple(share for share in self._planned if share.node in nodes)
+    def _leaves_room(self, future: Future, taken: Placement) -> bool:
+        """Whether the head still fits, where it was planned or elsewhere."""
+        touched = (self._planned[share.node] for share in taken if share.node in self._planned)
+        if all(covers(future.free.get(share.node), share) for share in touched):
+            return True
+        shape = self.head.request.shape
+        if self._spare_tasks is None:
+            self._spare_tasks = self._room(future, future.free) - shape.tasks
+        if self._spare_tasks < 0 or not (planned := self._pool.place_in(shape, future.free)):
+            return False
+        self._adopt(planned)
+        return True
+
+    def _shift(self, future: Future, placement: Placement, sign: int) -> None:
+        if self._spare_tasks is None:
+            future.give_back(placement, sign)
+            return
+        nodes = [share.node for share in placement]
+        before = self._room(future, nodes)
+        future.give_back(placement, sign)
+        self._spare_tasks += self._room(future, nodes) - before
+
+    def _room(self, future: Future, nodes: Iterable[str]) -> int:
+        shape, free, usable = self.head.request.shape, future.free, self._pool.usable
+        return sum([room(shape, free[node], usable[node]) for node in nodes if node in free])
 
     def _free_outside_plan(self, future: Future) -> dict[str, Machine]:
-        free = dict(self._pool.free)
-        for share in self._planned:
-            if now := free.get(share.node):
-                then = future.free[share.node]
-                free[share.node] = now._replace(
-                    cpus=min(now.cpus, then.cpus - share.cpus),
-                    memory=max(0, min(now.memory, then.memory - share.memory)),
-                    gpus=max(0, min(now.gpus, then.gpus - share.gpus)),
-                )
-        return free
+        if self._outside_plan[0] != self._pool.changes:
+            outside = {}
+            for node, now in self._pool.free.items():
+                if share := self._planned.get(node):
+                    then = future.free[node]
+                    if then.cpus <= share.cpus:
+                        continue
+                    now = now._replace(
+                        cpus=min(now.cpus, then.cpus - share.cpus),
+                        memory=max(0, min(now.memory, then.memory - share.memory)),
+                        gpus=max(0, min(now.gpus, then.gpus - share.gpus)),
+                    )
+                outside[node] = now
+            self._outside_plan = self._pool.changes, outside
+        return self._outside_plan[1]

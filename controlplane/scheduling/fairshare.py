@@ -183,7 +183,7 @@ class FairQueue(Queue):
         orders = {group: group.order(pool.total) for group in groups}
         heap = []
         for account in accounts:
-            if fitting := [entry for entry in account.line[:each_depth] if entry.least_cpus <= pool.free_cpus]:
+            if fitting := self._worth_trying(account.line[:each_depth]):
                 heap.append((orders[account.group], account.rank, fitting[::-1], account))
         heapify(heap)
         while heap and pool.free_cpus:

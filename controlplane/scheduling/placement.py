@@ -57,6 +57,11 @@ def is_plain(shape: Shape) -> bool:
     return shape[1:] == _DEFAULTS
 
 
+def one_task(shape: Shape) -> tuple[int, int, int]:
+    """The CPUs, memory and GPUs without which a node is of no use to the shape."""
+    return shape.cpus_per_task, shape.memory_per_task + shape.memory_per_node, shape.gpus_per_task + shape.gpus_per_node
+
+
 def suits(shape: Shape, machine: Machine) -> bool:
     if machine.reservation != shape.reservation:
         return False
@@ -95,9 +100,10 @@ def place(shape: Shape, free: Machines, capacity: Machines, largest: Machine | N
     most_gpus = _spare_gpus(shape, largest, best) if largest else 0
     gpus_wanted = shape.gpus
     rooms: dict[str, int] = {}
-    for node in shape.nodelist or free:
-        left = free.get(node)
-        if left is None or not (tasks := room(shape, left, capacity[node])):
+    cpus, memory, gpus = one_task(shape)
+    listed = [(node, free[node]) for node in shape.nodelist if node in free]
+    for node, left in listed if shape.nodelist else free.items():
+        if left[1] < memory or left[2] < gpus or left[0] < cpus or not (tasks := room(shape, left, capacity[node])):
             continue
         rooms[node] = tasks
         if tasks >= shape.tasks and shape.nodes in (None, 1) and _spare_gpus(shape, left, shape.tasks) >= shape.gpus:

@@ -48,6 +48,9 @@ class Pool:
         self._misfits: set[Shape] = set()
         self._most_free: Machine | None = None
         """Like the misfits, it holds until something is released."""
+        self.most_free_memory = inf
+        """No node with a free CPU has more."""
+        self.changes = 0
         self.nodes_searched = 0
         """In vain. It measures work without a clock."""
 
@@ -99,7 +102,7 @@ class Pool:
 
     def _forget_misfits(self) -> None:
         self._misfits.clear()
-        self._most_free = None
+        self._most_free, self.most_free_memory = None, inf
 
     def set_end(self, holding: Holding, ends: float) -> None:
         if holding.ends < inf:
@@ -146,6 +149,7 @@ class Pool:
             elif self._overdrawn:
                 self._overdrawn.discard(node)
         self.free_cpus += gained
+        self.changes += 1
         return total
 
     def place_now(self, shape: Shape) -> Placement | None:
@@ -163,6 +167,7 @@ class Pool:
             if self._most_free is None:
                 cpus, memory, gpus, _, _ = zip(Machine(0), *self.free.values(), strict=True)
                 self._most_free = Machine(max(cpus), max(memory), max(gpus))
+                self.most_free_memory = max(memory)
         return found
 
     def place_in(self, shape: Shape, free: Machines) -> Placement | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import chain, islice, repeat
+from operator import attrgetter
 
 from controlplane.scheduling.accounts import Account, Amounts, Group, dominant, plus
 from controlplane.scheduling.fairshare import FairQueue
@@ -29,12 +30,9 @@ class Preemption:
     def victims(self) -> list[Holding] | None:
         """None if the first request cannot be helped, and [] if it needs no more help."""
         own = self._claimant
-        others = [
-            holding
-            for holding, account in self._queue.preemptible.items()
-            if account is not own and account.group.priority >= own.group.priority
-        ]
-        others.sort(key=lambda holding: (-holding.started, -holding.serial))
+        losers = set(filter(self._has_more, set(self._queue.preemptible.values())))
+        others = [holding for holding, account in self._queue.preemptible.items() if account in losers]
+        others.sort(key=attrgetter("started", "serial"), reverse=True)
         victims: list[Holding] | None = None
         for entry in islice(self._allocations(), _MOST_ALLOCATIONS):
             shape = entry.request.shape
@@ -47,17 +45,28 @@ class Preemption:
             victims = (victims or []) + stopped
         return victims
 
+    def _has_more(self, other: Account) -> bool:
+        """Whether any of its holdings could be outranked."""
+        own = self._claimant
+        if other.group.priority != own.group.priority:
+            return other.group.priority > own.group.priority
+        if other.group is own.group:
+            return self._share(other) > self._share(own)
+        return self._share(other.group) / other.group.weight > self._share(own.group) / own.group.weight
+
     def _allocations(self) -> Iterator[Entry]:
         rest = (entry for entry in self._claimant.line[:_MOST_ALLOCATIONS] if entry is not self._first)
         return chain.from_iterable(repeat(entry, entry.count) for entry in chain([self._first], rest))
 
     def _make_room(self, shape: Shape, others: list[Holding]) -> list[Holding] | None:
         pool, future = self._pool, self._future
-        placement = pool.place_in(shape, future.free)
+        if placement := pool.place_in(shape, future.free):
+            future.take(placement)
+            return []
         stopped = []
         rooms = {node: room(shape, free, pool.usable[node]) for node, free in future.free.items()}
         tasks = sum(rooms.values())
-        for holding in () if placement else others:
+        for holding in others:
             if holding in self._gone or not self._is_outranked(holding) or not self._is_in_the_way(holding, shape):
                 continue
             self._stop(holding, 1)

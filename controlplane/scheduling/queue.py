@@ -1,7 +1,7 @@
 """The requests that wait, first come first served."""
 
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from math import inf
 from operator import attrgetter
@@ -16,7 +16,7 @@ _BY_ID = attrgetter("id")
 class Entry:
     """A request that waits, with what a scan needs in order to pass over it quickly."""
 
-    __slots__ = ("count", "id", "least_cpus", "limit", "parked", "request")
+    __slots__ = ("count", "id", "least_cpus", "least_memory", "limit", "parked", "request")
 
     def __init__(self, request: Request, count: int) -> None:
         shape = request.shape
@@ -24,6 +24,7 @@ class Entry:
         self.id = request.id
         self.count = count
         self.least_cpus = 1 if shape.overcommit else shape.tasks * shape.cpus_per_task
+        self.least_memory = shape.memory_per_task + shape.memory_per_node
         self.limit = inf if request.time_limit is None else request.time_limit
         self.parked = False
         """The usable nodes could not hold it even if idle, so it holds nobody up."""
@@ -59,13 +60,16 @@ class Queue:
     def candidates(self, depth: int | None) -> Iterator[Entry]:
         """Those worth trying to backfill, in order. The caller may start each before it asks for the next."""
         pool = self.pool
-        free = pool.free_cpus
-        for entry in [each for each in islice(self._line, 1, depth) if each.least_cpus <= free]:
+        for entry in self._worth_trying(islice(self._line, 1, depth)):
             while entry.count and entry.least_cpus <= pool.free_cpus:
                 before = entry.count
                 yield entry
                 if entry.count == before:
                     break
+
+    def _worth_trying(self, entries: Iterable[Entry]) -> list[Entry]:
+        cpus, memory = self.pool.free_cpus, self.pool.most_free_memory
+        return [entry for entry in entries if entry.least_cpus <= cpus and entry.least_memory <= memory]
 
     def ahead_of(self, entry: Entry, most: int) -> list[Entry] | None:
         """Those to be served before it, unless they are more than `most`."""

@@ -19,7 +19,7 @@ __all__ = ["POLICIES", "Holding", "JobClass", "Request", "Scheduler", "Wait"]
 POLICIES = ("fcfs", "easy", "fairshare")
 
 _MOST_AHEAD_IN_A_FORECAST = 100
-_NODES_SEARCHED_FOR_EACH_REQUEST = 3
+_NODES_SEARCHED_FOR_EACH_REQUEST = 2
 
 
 class Scheduler:
@@ -45,8 +45,6 @@ class Scheduler:
         self._serial = 0
         self._nodes_changed = False
         self._undecided = False
-        self._changes = 0
-        """Of what is free."""
         self._explained_at = 0
         self._free_offers, self._idle_offers = Offers(self._pool.free), Offers(self._pool.usable)
 
@@ -64,7 +62,6 @@ class Scheduler:
         if not self._nodes_changed:
             return
         self._nodes_changed = False
-        self._changes += 1
         self._promise = None
         self._pool.survey()
         self._queue.nodes_changed()
@@ -103,7 +100,6 @@ class Scheduler:
 
     def _hold(self, request: Request, placement: Placement, started: float) -> Holding:
         self._serial += 1
-        self._changes += 1
         holding = Holding(request, placement, started, self._serial)
         self._pool.hold(holding)
         self._queue.charge(holding, 1)
@@ -114,7 +110,6 @@ class Scheduler:
             self._promise = None
         self._pool.release(holding)
         self._queue.charge(holding, -1)
-        self._changes += 1
         self._undecided = True
 
     def renew(self, holding: Holding, request: Request, started: float) -> None:
@@ -267,8 +262,8 @@ class Scheduler:
         head = self._head()
         if head and head.id != request.id and (wait := self._queue.why_behind(request, head.request)):
             return wait
-        if self._explained_at != self._changes:
-            self._explained_at = self._changes
+        if self._explained_at != self._pool.changes:
+            self._explained_at = self._pool.changes
             self._free_offers.forget()
         return Wait("resources", f"it needs {needs(shape)}; free now: {self._free_offers.to(shape)}")
 
