@@ -53,6 +53,8 @@ class Follower:
         self._live: dict[tuple[int, str], _Reader] = {}
         self._backlog: dict[tuple[int, str], _Reader] = {}
         """Spools that are read to their end, in order."""
+        self._unread: dict[int | None, list[_Reader]] = {}
+        """Both kinds, by element, oldest attempt first."""
         self._silent_nodes: set[str] = set()
         self._locating: Call | None = session.start(
             {"type": "output.locate", **self._target}, FOREVER if attached else None
@@ -75,17 +77,20 @@ class Follower:
         if self._locating and self._locating.done:
             self._take_location(self._locating.result())
         output: list[Output] = []
-        for key, reader in list(self._live.items()):
-            if self._step(reader, output, has_room):
-                del self._live[key]
-        if self.follows or not self._locating:
-            self._advance_backlog(output, has_room)
+        unfinished = None
+        # One that finishes may let the next attempt's begin, and no reply would come to prompt that.
+        while unfinished != (unfinished := len(self._live) + len(self._backlog)):
+            for key, reader in list(self._live.items()):
+                if self._read_in_turn(reader, output, has_room):
+                    del self._live[key]
+            if self.follows or not self._locating:
+                self._advance_backlog(output, has_room)
         return output
 
     def _advance_backlog(self, output: list[Output], has_room: bool) -> None:
         while self._backlog:
             key, reader = next(iter(self._backlog.items()))
-            if not self._step(reader, output, has_room):
+            if not self._read_in_turn(reader, output, has_room):
                 break
             del self._backlog[key]
         for reader in itertools.islice(self._backlog.values(), 1, _READS_AT_ONCE):
@@ -100,7 +105,7 @@ class Follower:
                 self._take_spool(spool)
         for key, reader in list(self._live.items()):
             if not reader.ended and reader.allocation not in self._open:  # It was given back, and never ran.
-                self._hang_up(self._live.pop(key))
+                self._retire(self._live.pop(key))
         self._locating = None
         request = {"type": "output.locate", **self._target, "after": located["after"]}
         if self.follows and (located["more"] or self.job.ended is None):
@@ -122,6 +127,7 @@ class Follower:
             if reader is None:
                 reader = _Reader(allocation, spool["index"], node)
                 (self._live if self.follows and not ended else self._backlog)[key] = reader
+                self._unread.setdefault(reader.element, []).append(reader)
             reader.ended, reader.end = ended, end
             if ended and reader.call and not reader.call.done:
                 if end is None:
@@ -138,6 +144,19 @@ class Follower:
             return self._session.patience
         return _PATIENCE_AFTER_END * self._session.patience if reader.ended else FOREVER
 
+    def _read_in_turn(self, reader: _Reader, output: list[Output], has_room: bool) -> bool:
+        """An attempt's output comes after all of the one before."""
+        first = self._unread[reader.element][0]
+        if finished := first.allocation == reader.allocation and self._step(reader, output, has_room):
+            self._retire(reader)
+        return finished
+
+    def _retire(self, reader: _Reader) -> None:
+        self._hang_up(reader)
+        self._unread[reader.element].remove(reader)
+        if not self._unread[reader.element]:
+            del self._unread[reader.element]
+
     def _step(self, reader: _Reader, output: list[Output], has_room: bool) -> bool:
         """Take the reader's reply if it has one, and ask for more. True once it has nothing more to give."""
         call, waits = reader.call, self.follows and not reader.ended
@@ -153,7 +172,6 @@ class Follower:
                 self._note_gap(reader, call.error)
                 return True
         if (reader.end is not None and reader.offset >= reader.end) or reader.node in self._silent_nodes:
-            self._hang_up(reader)
             return True
         if reader.call and has_room and not reader.call.request["limit"]:
             self._hang_up(reader)

@@ -97,7 +97,7 @@ def test_a_stopped_job_can_be_cancelled(cluster):
 def test_a_waiting_job_says_why_and_runs_when_there_is_room(cluster):
     holder = cluster.submit("-n", 8, *SLEEPER)
     waiter = cluster.popen("run", "-J", "patient", "echo", "my turn")
-    assert "is waiting: it needs 1 CPU, and 0 CPUs are free" in waiter.stderr.readline()
+    assert "is waiting: it needs 1 CPU; free now: 0 CPUs" in waiter.stderr.readline()
     listed = {job["name"]: job for job in cluster.json("jobs")}
     assert (listed["patient"]["state"], listed["patient"]["reason"]) == ("pending", "resources")
     assert [node["cpus_used"] for node in cluster.json("nodes")] == [4, 4]

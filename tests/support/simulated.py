@@ -91,8 +91,9 @@ def job_spec(tasks=1, **options):
 class SimulatedNode:
     """Speaks the agent's protocol. Its tasks end only when the test says so."""
 
-    def __init__(self, name, cpus):
-        self.name, self.cpus = name, cpus
+    def __init__(self, name, cpus, **hardware):
+        self.name, self.cpus, self.hardware = name, cpus, hardware
+        self.reservation = None
         self.inbox, self.outbox = deque(), deque()
         self.launches, self.reports, self.directives = {}, {}, {}
         self.starts = Counter()
@@ -110,6 +111,7 @@ class SimulatedNode:
             incarnation=f"i{self.incarnation}",
             cluster=self.cluster if self.launches else None,
             cpus=self.cpus,
+            **self.hardware,
             held=list(self.launches),
             reports=list(self.reports.values()),
         )
@@ -168,6 +170,7 @@ class SimulatedNode:
 
     def _obey(self, orders):
         directives = orders.get("directives", [])
+        self.reservation = orders.get("reservation", self.reservation)
         if work := orders.get("work"):
             for launch in work["launches"]:
                 self.launches.setdefault(launch["id"], {**launch, "job": work["job"], "spec": work["spec"]})
@@ -261,16 +264,16 @@ class SimulatedCluster:
             self.run(cut_off)
             self._answer([], [], tick=True)
 
-    def add_node(self, name, cpus):
-        node = self.nodes[name] = SimulatedNode(name, cpus)
+    def add_node(self, name, cpus, **hardware):
+        node = self.nodes[name] = SimulatedNode(name, cpus, **hardware)
         node.hello()
         self.run()
         return node
 
-    def event(self, kind, **fields):
+    def event(self, kind, /, **fields):
         return over_the_wire({"type": kind, "id": next(self._ids), **fields})
 
-    def command(self, kind, user="alice", cut_off=(), **fields):
+    def command(self, kind, /, user="alice", cut_off=(), **fields):
         reply = self.core.command(user, self.event(kind, **fields))
         self.run(cut_off)
         return over_the_wire(reply)

@@ -1,4 +1,4 @@
-"""The manager's core, store and queries, against simulated nodes."""
+"""Jobs, arrays, sessions and queries."""
 
 import random
 import signal
@@ -8,58 +8,16 @@ import pytest
 
 from controlplane_schemas import causes
 from controlplane_schemas.timing import HOLD_SECONDS
-from support.simulated import SimulatedCluster, SimulatedNode, job_spec, over_the_wire
-
-SHORT = 0.001
-FAILURE = causes.rank_failure("exit_code", 3, 0, "n1", "exited with 3")
-
-
-@pytest.fixture
-def cluster():
-    simulated = SimulatedCluster(unreachable_after=5, lost_after=20)
-    yield simulated
-    simulated.store.close()
-
-
-@pytest.fixture
-def n1(cluster):
-    return cluster.add_node("n1", 2)
-
-
-@pytest.fixture
-def n2(cluster, n1):
-    return cluster.add_node("n2", 2)
-
-
-def outcome(cluster, job, index=None):
-    view = cluster.job(job, index)
-    return view["state"], view["reason"], view["exit_code"]
-
-
-def node_states(cluster):
-    return [node["state"] for node in cluster.ask("node.list")["nodes"]]
-
-
-def announced(cluster, prefix):
-    return [notice["type"] for notice in cluster.notices if notice["type"].startswith(prefix)]
-
-
-def assert_idle(cluster):
-    state = cluster.core.state
-    assert (state.jobs, state.slots, cluster.store.live_allocations()) == ({}, {}, [])
-    assert cluster.ask("cluster.status")["status"]["cpus_used"] == 0
-    assert not any(node.steps for node in state.nodes.values())
-    assert not any(node.launches for node in cluster.nodes.values())
-
-
-def with_queued_work(cluster, node, array="1-20"):
-    """Submit an array, and let one slot earn a queue by ending short tasks."""
-    job = cluster.submit(array=array, cpus_per_task=node.cpus)
-    for _ in range(2):
-        node.finish(elapsed=SHORT)
-        cluster.run()
-    assert len(node.queued) == 3
-    return job
+from support.manager import (
+    FAILURE,
+    SHORT,
+    announced,
+    assert_idle,
+    node_states,
+    outcome,
+    with_queued_work,
+)
+from support.simulated import SimulatedNode, job_spec, over_the_wire
 
 
 def test_a_job_runs_on_its_nodes_and_ends_when_all_have_reported(cluster, n1, n2):
