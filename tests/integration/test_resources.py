@@ -157,6 +157,16 @@ def test_labels_choose_the_node_and_old_output_goes_though_no_keeper_runs(head):
     wait_until(lambda: not spools(), "the output to be removed")
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_a_keeper_that_has_given_up_root_enforces_limits(head):
+    head.start_agent("node1", "--run-as", "nobody")
+    head.wait_for_nodes("node1")
+    job = ended(
+        head, "-D", "/", "--mem", "256M", "sh", "-c", "echo filling >&2; head -c 400M /dev/zero | sort; sleep 600"
+    )
+    assert (job["reason"], job["stderr_tail"]) == ("memory_limit", "filling")
+
+
 def test_the_lifeline_ends_only_what_may_be_retried_though_the_agent_is_dead(broker_url, tmp_path):
     with Cluster(tmp_path / "home", broker_url) as cluster:
         cluster.start_manager("--lost-after", "10s")
@@ -166,6 +176,8 @@ def test_the_lifeline_ends_only_what_may_be_retried_though_the_agent_is_dead(bro
         job = cluster.submit("-D", tmp_path, "--retries", 1, "sh", "-c", script, "retried")
         cluster.submit("-D", tmp_path, "sh", "-c", script, "once")
         retried, once = (int(read_when_written(tmp_path / name)) for name in ("retried1", "once1"))
+        assert cluster.cplane("run", "-t", "8s", "sleep", 600).returncode == 124  # Longer than the lifeline.
+        assert is_running(retried)
         cluster.kill("node1")
         wait_until(lambda: not is_running(retried), "the lifeline to end the task", 30)
         assert is_running(once)
