@@ -211,6 +211,109 @@ def test_a_wrong_call_raises_and_the_job_goes_on(cluster):
     assert results(cluster, script) == [{}]
 
 
+@pytest.mark.parametrize("in_job", [True, False])
+@pytest.mark.parametrize("size", [10, 4_000_000])
+def test_a_signal_handler_may_call_the_bootstrap_in_the_middle_of_any_call(cluster, size, in_job):
+    script = f"""
+        import signal
+        calls = 0
+
+        def save(*_):
+            global calls
+            calls += 1
+            controlplane.bootstrap().publish("checkpoint", calls, replace=True)
+            if calls == 100:
+                print(me.lookup("checkpoint"))
+                sys.exit(0)
+            signal.setitimer(signal.ITIMER_REAL, 0.001)
+
+        signal.signal(signal.SIGALRM, save)
+        signal.setitimer(signal.ITIMER_REAL, 0.001)
+        while True:
+            me.send(0, bytes({size}))
+            assert me.receive().value == bytes({size})
+    """
+    if in_job:
+        assert results(cluster, script) == [100]
+    else:
+        assert subprocess.run(python(script), env={}, capture_output=True, timeout=60).stdout == b"100\n"
+
+
+@pytest.mark.parametrize("sent_meanwhile", [True, False])
+def test_a_receive_that_a_handler_breaks_off_takes_no_message(cluster, sent_meanwhile):
+    script = f"""
+        import signal
+
+        def give_up(*_):
+            if {sent_meanwhile}:
+                me.send(0, 1), me.send(0, 2)
+            raise KeyboardInterrupt
+
+        signal.signal(signal.SIGALRM, give_up)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            me.receive()
+        except KeyboardInterrupt:
+            if not {sent_meanwhile}:
+                me.send(0, 1), me.send(0, 2)
+        print([me.receive(timeout=5).value for _ in range(2)])
+    """
+    assert results(cluster, script) == [[1, 2]]
+
+
+def test_a_forked_child_takes_only_the_messages_that_it_receives(cluster):
+    script = """
+        if me.rank == 1:
+            me.send(0, 1), me.send(0, 2), me.send(0, 7, tag=7)
+            me.fence()
+            me.send(0, 3)
+        else:
+            first = me.receive(1).value
+            if not os.fork():
+                os._exit(controlplane.bootstrap().receive(tag=7).value)
+            childs = os.waitstatus_to_exitcode(os.wait()[1])
+            me.fence()
+            print([first, childs, me.receive(1).value, me.receive(1).value])
+    """
+    assert results(cluster, script, nodes=2) == [[1, 7, 2, 3]]
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver", "os.fork"])
+def test_a_worker_need_not_finalize(cluster, tmp_path, method):
+    script = f"""
+        import multiprocessing, os
+
+        def rank(_):
+            import controlplane
+            return controlplane.bootstrap().rank
+
+        if __name__ == "__main__" and "{method}" == "os.fork":
+            print(os.waitstatus_to_exitcode(os.wait()[1]) if os.fork() else os._exit(rank(0)))
+        elif __name__ == "__main__":
+            with multiprocessing.get_context("{method}").Pool(1) as pool:
+                print(*pool.map(rank, [0]))
+    """
+    (tmp_path / "pool.py").write_text(textwrap.dedent(script))
+    assert sorted(cluster.ok("run", "-N", 2, sys.executable, tmp_path / "pool.py").split()) == ["0", "1"]
+
+
+def test_a_rank_that_bootstraps_again_keeps_its_messages_and_its_place_in_allgathers(cluster):
+    script = """
+        me.send(1 - me.rank, "a"), me.send(1 - me.rank, "b")
+        found = [me.allgather(1), me.receive().value]
+        if me.rank == 0:
+            me.finalize()
+            me = controlplane.bootstrap()
+        print(json.dumps([*found, me.allgather(2), me.receive(timeout=5).value]))
+    """
+    assert results(cluster, script, nodes=2) == [[[1, 1], "a", [2, 2], "b"]] * 2
+
+
+def test_a_spawn_takes_paths(cluster):
+    script = "from pathlib import Path\nme.spawn([Path('pwd')], chdir=Path('/proc'))"
+    assert cluster.client.run(python(script), time=60).stdout == b"/proc\n"
+
+
 def test_the_example_runs(cluster):
     lines = cluster.ok("run", "-N", 2, sys.executable, Path(__file__).parents[2] / "examples" / "ranks.py").splitlines()
     assert [line[:-1] for line in sorted(lines)] == [

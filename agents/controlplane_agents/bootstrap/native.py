@@ -4,12 +4,14 @@ import base64
 from collections.abc import Callable
 from typing import Any
 
-from controlplane_agents.bootstrap.host import RankError
+from controlplane_agents.bootstrap.host import RankError, Timer
+from controlplane_agents.bootstrap.mail import Address, Item, Reader
 from controlplane_agents.bootstrap.step import Bootstrap
 from controlplane_agents.bootstrap.stepmap import map_name, user_name
 from controlplane_schemas import limits
 
 PROTOCOL = "python"
+_WATCH_AFTER_SECONDS = 0.1
 Reply = Callable[..., None]
 
 
@@ -35,6 +37,8 @@ def _number(request: dict[str, Any], name: str) -> int:
 
 
 class NativeSession:
+    """One connection. A rank may have several, at once or in turn, so nothing that is the rank's is kept here."""
+
     def __init__(self, bootstrap: Bootstrap, rank: int, send: Callable[[dict[str, Any]], None]) -> None:
         self._bootstrap = bootstrap
         self._hub = bootstrap.hub
@@ -42,7 +46,9 @@ class NativeSession:
         self._rank = rank
         self._address = (bootstrap.layout.step, rank)
         self._send = send
-        self._gathers = 0
+        self._is_helper = False
+        self._receives: dict[int, tuple[Reader, list[Timer]]] = {}
+        """Those that wait, by request."""
 
     def take(self, request: dict[str, Any]) -> None:
         def reply(outcome: str = "ok", data: bytes = b"", **fields: Any) -> None:
@@ -58,15 +64,20 @@ class NativeSession:
             self._bootstrap.reject(self._rank, error)
 
     def close(self) -> None:
-        self._hub.mail.hang_up(self._address, self._deliver)
+        for number in list(self._receives):
+            self._end_receive(number)
 
-    def _on_init(self, _: dict[str, Any], reply: Reply) -> None:
+    def _on_init(self, request: dict[str, Any], reply: Reply) -> None:
         origin = self._layout.origin
-        self._bootstrap.initialize(self._rank, PROTOCOL)
+        self._is_helper = bool(request.get("helper"))
+        if not self._is_helper:
+            self._bootstrap.initialize(self._rank, PROTOCOL)
         reply(job=self._layout.job, map=self._bootstrap.map, parent=origin and [origin["step"], origin["rank"]])
 
     def _on_finalize(self, _: dict[str, Any], reply: Reply) -> None:
-        self._bootstrap.finalize(self._rank, PROTOCOL)
+        self.close()
+        if not self._is_helper:
+            self._bootstrap.finalize(self._rank, PROTOCOL)
         reply()
 
     def _on_abort(self, request: dict[str, Any], reply: Reply) -> None:
@@ -88,8 +99,7 @@ class NativeSession:
         self._bootstrap.barrier(self._rank, reply)
 
     def _on_allgather(self, request: dict[str, Any], reply: Reply) -> None:
-        self._gathers += 1
-        turn, keys = f"{self._gathers} ", self._bootstrap.keys
+        turn, keys = f"{self._bootstrap.barriers_passed} ", self._bootstrap.keys
 
         def collect() -> None:
             found = [keys.get(f" {rank}", "") for rank in range(self._layout.size)]
@@ -134,15 +144,48 @@ class NativeSession:
         self._hub.send(node, {"type": "rank.message", **peer, **sender, "data": _value(request)})
         self._hub.when_room(reply)
 
-    def _on_watch(self, request: dict[str, Any], reply: Reply) -> None:
-        node, peer = self._peer(request)
-        self._hub.ask(node, {"type": "rank.watch", **peer}, reply)
+    def _on_receive(self, request: dict[str, Any], reply: Reply) -> None:
+        number, wait = _number(request, "id"), _checked(request, "wait", int | float, limits.MAX_SECONDS)
+        node, peer = self._peer(request) if "node" in request else ("", {})
+        source = (peer["step"], peer["rank"]) if peer else None
 
-    def _on_listen(self, _: dict[str, Any], reply: Reply) -> None:
-        self._hub.mail.listen(self._address, self._deliver)
+        def take(item: Item | None) -> None:
+            self._end_receive(number)
+            if item is None:
+                reply("ended")
+            else:
+                reply("ok", item.data, place=item.place, step=item.source[0], rank=item.source[1], tag=item.tag)
+
+        def give_up() -> None:
+            self._end_receive(number)
+            reply("missing")
+
+        reader = Reader(source, None if request["tag"] is None else _number(request, "tag"), take)
+        if self._hub.mail.read(self._address, reader):
+            return
+        timers = [self._bootstrap.later(wait, give_up)]
+        if source:
+            timers.append(self._bootstrap.later(_WATCH_AFTER_SECONDS, lambda: self._follow(node, source)))
+        self._receives[number] = (reader, timers)
+
+    def _follow(self, node: str, source: Address) -> None:
+        mail = self._hub.mail
+        if mail.follow(source):
+            question = {"type": "rank.watch", "step": source[0], "rank": source[1]}
+            self._hub.ask(node, question, lambda *_: mail.source_ended(source))
+
+    def _end_receive(self, number: int) -> None:
+        if number in self._receives:
+            reader, timers = self._receives.pop(number)
+            self._hub.mail.withdraw(self._address, reader)
+            for timer in timers:
+                timer.cancel()
+
+    def _on_cancel(self, request: dict[str, Any], reply: Reply) -> None:
+        self._end_receive(_number(request, "request"))
         reply()
 
-    def _deliver(self, message: dict[str, Any]) -> None:
-        self._send(
-            {"from": [message["from_step"], message["from_rank"]], "tag": message["tag"], "data": message["data"]}
-        )
+    def _on_give_back(self, request: dict[str, Any], reply: Reply) -> None:
+        place, step, rank, tag = (_number(request, name) for name in ("place", "step", "rank", "tag"))
+        self._hub.mail.offer(self._address, Item(place, (step, rank), tag, _value(request)))
+        reply()

@@ -36,6 +36,8 @@ class Bootstrap:
         self.map: StepMap | None = None
         self.doomed: set[int] = set()
         """Ranks whose abort will end the job in a moment. How they exit says nothing more."""
+        self.barriers_passed = 0
+        self.later = host.later
         self._host = host
         self._staged: dict[str, str] = {}
         self._staged_bytes = 0
@@ -135,6 +137,7 @@ class Bootstrap:
     def _leave_barrier(self, pieces: list[bytes]) -> None:
         barrier, self._barrier = self._barrier, None
         assert barrier
+        self.barriers_passed += 1
         for key, value in (entry for piece in pieces if piece for entry in json.loads(piece).items()):
             earlier = self.keys.get(key)
             self._stored_bytes += len(value) + (len(key) + _ENTRY_OVERHEAD if earlier is None else -len(earlier))

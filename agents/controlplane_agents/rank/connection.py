@@ -5,8 +5,8 @@ import itertools
 import os
 import socket
 import threading
-from collections import deque
 from collections.abc import Callable
+from queue import SimpleQueue
 from typing import Any
 
 from controlplane_agents.rank.errors import BootstrapError
@@ -14,16 +14,16 @@ from controlplane_agents.runtime.channel import Channel
 from controlplane_agents.runtime.sockets import rank_address
 from controlplane_schemas.causes import CLUSTER_FAULT
 
+_FINALIZED = "this rank has finalized"
+
 
 class Connection:
-    """Requests from any thread, and the messages that have come for the rank."""
+    """Requests from any thread. It takes no lock, so a signal handler may make one in the middle of another."""
 
     def __init__(self) -> None:
-        self.changed = threading.Condition()
-        self.replies: dict[int, dict[str, Any]] = {}
-        self.inbox: dict[tuple[int, int, int], deque[tuple[int, bytes]]] = {}
-        """By step, rank and tag, each with its place in the order of arrival."""
         self.closed = False
+        self._waiting: dict[int, SimpleQueue[None]] = {}
+        self._replies: dict[int, dict[str, Any]] = {}
         self._numbers = itertools.count()
         self._process = os.getpid()
         self.send: Callable[[dict[str, Any]], None]
@@ -32,39 +32,44 @@ class Connection:
     def is_own(self) -> bool:
         return self._process == os.getpid()
 
-    def take(self, message: dict[str, Any]) -> None:
-        with self.changed:
-            if "from" in message:
-                step, rank = message["from"]
-                self.inbox.setdefault((step, rank, message["tag"]), deque()).append(
-                    (next(self._numbers), message["data"])
-                )
-            else:
-                self.replies[message["id"]] = message
-            self.changed.notify_all()
-
-    def start(self, op: str, **fields: Any) -> int:
-        if self.closed or not self.is_own:
-            raise BootstrapError(
-                "this rank has finalized" if self.closed else "a forked child must call bootstrap() itself"
-            )
-        number = next(self._numbers)
-        self.send({"op": op, "id": number, **fields})
-        return number
+    def take(self, reply: dict[str, Any]) -> None:
+        if wake := self._waiting.get(reply["id"]):
+            self._replies[reply["id"]] = reply
+            wake.put(None)
 
     def call(self, op: str, **fields: Any) -> dict[str, Any]:
-        number = self.start(op, **fields)
-        with self.changed:
-            self.changed.wait_for(lambda: number in self.replies or self.closed)
-            reply = self.replies.pop(number, {"outcome": "invalid", "message": "this rank has finalized"})
+        if not self.is_own:
+            raise BootstrapError("a forked child must call bootstrap() itself")
+        number = next(self._numbers)
+        wake = self._waiting[number] = SimpleQueue()
+        try:
+            if self.closed:
+                raise BootstrapError(_FINALIZED)
+            self.send({"op": op, "id": number, **fields})
+            wake.get()
+            reply = self._replies.get(number, {"outcome": "invalid", "message": _FINALIZED})
+        except BaseException:
+            if op == "receive":
+                self._undo_receive(number)
+            raise
+        finally:
+            del self._waiting[number]
+            self._replies.pop(number, None)
         if reply["outcome"] == "invalid":
             raise BootstrapError(f"cannot {op}: {reply['message']}")
         return reply
 
+    def _undo_receive(self, number: int) -> None:
+        """A signal handler has raised. The message, if one was on its way, belongs to the next receive."""
+        with contextlib.suppress(BootstrapError):
+            self.call("cancel", request=number)
+            if "place" in (reply := self._replies.get(number, {})):
+                self.call("give_back", **{name: reply[name] for name in ("place", "step", "rank", "tag", "data")})
+
     def close(self) -> None:
-        with self.changed:
-            self.closed = True
-            self.changed.notify_all()
+        self.closed = True
+        for wake in self._waiting.copy().values():
+            wake.put(None)
 
 
 class KeeperConnection(Connection):
@@ -78,7 +83,7 @@ class KeeperConnection(Connection):
             why = "its job has ended, or it is in another network namespace"
             raise BootstrapError(f"this task cannot reach its keeper: {error.strerror}; {why}") from None
         self._channel = Channel(self._socket)
-        self.send = self._channel.send
+        self.send = self._channel.post
         self._joined = False
         threading.Thread(target=self._listen, name="controlplane-bootstrap", daemon=True).start()
 

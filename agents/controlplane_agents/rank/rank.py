@@ -6,18 +6,17 @@ import json
 import os
 import sys
 import threading
-import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn, Self
 
 from controlplane_agents.bootstrap import values
 from controlplane_agents.rank.connection import Connection, KeeperConnection
 from controlplane_agents.rank.errors import BootstrapError
+from controlplane_agents.rank.helpers import is_helper
 from controlplane_agents.rank.peers import Peer, Step
 from controlplane_schemas import limits, wire
 
 _REQUIRED: Any = object()
-_WATCH_AFTER_SECONDS = 0.1
 
 
 class Message(NamedTuple):
@@ -38,19 +37,17 @@ def _seconds(timeout: float | None) -> float:
 
 
 class Rank:
-    """This process in its job. Values may be bytes, text or anything that JSON can hold. Threads may share it."""
+    """This process in its job. Values are bytes, text or what JSON can hold. Threads and signal handlers share it."""
 
     def __init__(self, connection: Connection, launch: int, rank: int, node: str) -> None:
         self._connection = connection
-        welcome = connection.call("init", launch=launch, rank=rank)
+        welcome = connection.call("init", launch=launch, rank=rank, helper=is_helper())
         stepmap = welcome["map"]
         self._own = (node, stepmap["places"][stepmap["nodes"].index(node)]["machine"])
         self._parent = welcome["parent"]
         self.peers = Step(stepmap, *self._own)
         """The ranks of its own step."""
         self._steps = {self.peers.id: self.peers}
-        self._listening = False
-        self._watches: dict[tuple[int, int], int] = {}
         me = self.peers[rank]
         self.job_id: int = welcome["job"]
         self.step_id = me.step
@@ -93,12 +90,14 @@ class Rank:
             self._steps[step_id] = Step(json.loads(reply["data"]), *self._own)
         return self._steps[step_id]
 
-    def spawn(self, command: Sequence[str | os.PathLike[str]], ntasks: int = 1, chdir: str | None = None) -> Step:
+    def spawn(
+        self, command: Sequence[str | os.PathLike[str]], ntasks: int = 1, chdir: str | os.PathLike[str] | None = None
+    ) -> Step:
         """Start a new step of the job, on its nodes. The job ends when all its steps have."""
-        if isinstance(command, str):
+        if isinstance(command, str | bytes | os.PathLike):
             raise BootstrapError('the command must be a list of words, such as ["echo", "hello"]')
-        argv = [os.fspath(word) for word in command]
-        return self.step(self._connection.call("spawn", argv=argv, ntasks=ntasks, cwd=chdir)["step"])
+        argv, cwd = [os.fsdecode(word) for word in command], None if chdir is None else os.fsdecode(chdir)
+        return self.step(self._connection.call("spawn", argv=argv, ntasks=ntasks, cwd=cwd)["step"])
 
     def put(self, key: str, value: Any) -> None:
         """The ranks of this step can get it after the next fence."""
@@ -152,41 +151,14 @@ class Rank:
         self, source: int | Peer | None = None, tag: int | None = None, timeout: float | None = None
     ) -> Message:
         """The oldest message that matches. Raises BootstrapError if `source` has ended without sending one."""
-        connection, peer, began = self._connection, None if source is None else self._peer(source), time.monotonic()
-        if not self._listening:
-            connection.call("listen")
-            self._listening = True
-        with connection.changed:
-            while (found := self._take_message(peer, tag)) is None:
-                waited = time.monotonic() - began
-                if connection.closed:
-                    raise BootstrapError("this rank has finalized")
-                if peer and self._watches.get(peer[:2]) in connection.replies:
-                    raise BootstrapError(f"rank {peer.rank} of step {peer.step} on {peer.node} ended without sending")
-                if waited >= _seconds(timeout):
-                    raise TimeoutError("no such message has come")
-                if peer and peer[:2] not in self._watches and waited >= _WATCH_AFTER_SECONDS:
-                    self._watches[peer[:2]] = connection.start("watch", node=peer.node, step=peer.step, rank=peer.rank)
-                soon = peer and peer[:2] not in self._watches
-                connection.changed.wait(min(_seconds(timeout) - waited, _WATCH_AFTER_SECONDS if soon else 3600))
-        (step, rank, found_tag), data = found
-        return Message(self.step(step)[rank], found_tag, values.decode(data))
-
-    def _take_message(self, peer: Peer | None, tag: int | None) -> tuple[tuple[int, int, int], bytes] | None:
-        inbox = self._connection.inbox
-        exact = [(*peer[:2], tag)] if peer and tag is not None else None
-        keys = (
-            key
-            for key in exact or inbox
-            if key in inbox and tag in (None, key[2]) and (not peer or key[:2] == peer[:2])
-        )
-        oldest = min(keys, key=lambda key: inbox[key][0][0], default=None)
-        if oldest is None:
-            return None
-        _, data = inbox[oldest].popleft()
-        if not inbox[oldest]:
-            del inbox[oldest]
-        return oldest, data
+        peer = None if source is None else self._peer(source)
+        sender = {"node": peer.node, "step": peer.step, "rank": peer.rank} if peer else {}
+        reply = self._connection.call("receive", **sender, tag=tag, wait=_seconds(timeout))
+        if peer and reply["outcome"] == "ended":
+            raise BootstrapError(f"rank {peer.rank} of step {peer.step} on {peer.node} ended without sending")
+        if reply["outcome"] != "ok":
+            raise TimeoutError("no such message has come")
+        return Message(self.step(reply["step"])[reply["rank"]], reply["tag"], values.decode(reply["data"]))
 
     def finalize(self) -> None:
         """It happens at a normal exit anyway."""
@@ -203,8 +175,17 @@ class Rank:
         os._exit(code & 0xFF or 1)
 
 
-_lock = threading.Lock()
+_lock = threading.RLock()  # A signal handler may call bootstrap() in the middle of bootstrap().
 _current: Rank | None = None
+
+
+def _renew_lock() -> None:
+    """The thread that held it is not in the child."""
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def bootstrap() -> Rank:
