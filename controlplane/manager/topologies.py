@@ -10,9 +10,11 @@ from controlplane.manager.ledger import Refusal
 from controlplane.manager.model import Allocation, Job
 from controlplane.manager.state import State
 from controlplane.scheduling.placement import Placement, Share
-from controlplane.topology.expand import expand, runnable_or_raise
+from controlplane.topology.capacity import Demand
+from controlplane.topology.expand import collector_paused, expand, runnable_or_raise
 from controlplane.topology.placement import place
 from controlplane_schemas import causes, limits
+from controlplane_schemas.events.definition import Definition
 from controlplane_schemas.events.jobs import JobSpec
 from controlplane_schemas.events.topologies import (
     Close,
@@ -36,17 +38,38 @@ def lost_nodes(allocation: Allocation) -> list[str]:
     return [node for node in step.row["nodes"] if node not in step.open]
 
 
+def _no_room(error: UsageError) -> Refusal:
+    return Refusal("too_wide", f"there is no room for the topology: {error}")
+
+
+def _require_size(size: int, qualifier: str = "") -> None:
+    if size > _LARGEST_ASSIGNMENT:
+        what = f"the topology, or one node's part of it, takes {qualifier}{size:,} bytes"
+        raise Refusal("too_large", f"{what}, and the limit is {_LARGEST_ASSIGNMENT:,}")
+
+
+@collector_paused()
 def _lay_out(design: Design, free: dict[str, int], before: TopologyLayout) -> tuple[TopologyLayout, Counter[str]]:
     """The layout, and the CPUs that it takes on each node."""
+
+    def admit(definition: Definition) -> None:
+        """Every other request waits while a topology is expanded, so a hopeless one is not."""
+        demand = Demand(definition)
+        try:
+            demand.require_room(free, design["matches"], before["overcommit"])
+        except UsageError as error:
+            raise _no_room(error) from None
+        _require_size(demand.least_bytes // len(free), "at least ")
+
     try:
         runnable_or_raise(design["definition"])
-        members = expand(design["definition"])
+        members = expand(design["definition"], admit)
     except UsageError as error:
         raise Refusal("invalid", str(error)) from None
     try:
         nodes = place(members, free, design["matches"], before["nodes"], before["overcommit"])
     except UsageError as error:
-        raise Refusal("too_wide", f"there is no room for the topology: {error}") from None
+        raise _no_room(error) from None
     new_paths = [member["path"] for member in members if member["path"] not in before["numbers"]]
     known = {**before["numbers"], **{path: before["next_number"] + at for at, path in enumerate(new_paths)}}
     layout: TopologyLayout = {
@@ -56,10 +79,8 @@ def _lay_out(design: Design, free: dict[str, int], before: TopologyLayout) -> tu
         "nodes": nodes,
         "next_number": before["next_number"] + len(new_paths),
     }
-    sizes = [len(to_json(each)) for each in (layout, *assignments_of(members, layout).values())]
-    if max(sizes) > _LARGEST_ASSIGNMENT:
-        what = f"the topology, or one node's part of it, takes {max(sizes):,} bytes"
-        raise Refusal("too_large", f"{what}, and the limit is {_LARGEST_ASSIGNMENT:,}")
+    for each in (layout, *assignments_of(members, layout).values()):
+        _require_size(len(to_json(each)))
     cpus: Counter[str] = Counter()
     for member in members:
         cpus[nodes[member["path"]]] += member["cpus"]

@@ -1,8 +1,10 @@
 """From a definition to its members. The manager runs this on whatever it is sent, so every check is here."""
 
+import contextlib
+import gc
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from controlplane.errors import UsageError
@@ -28,6 +30,8 @@ class _Instance(NamedTuple):
     format: Format
 
     def fill(self, text: str) -> str:
+        if "{" not in text and "%" not in text:
+            return text
         if self.format == "dds":
             own, outer, number = "%taskIndex%", "%collectionIndex%", self.number
         else:
@@ -46,9 +50,24 @@ def runnable_or_raise(definition: Definition) -> None:
         )
 
 
-def expand(definition: Definition) -> list[Member]:
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Members hold no cycles, and looking for some among them would take about a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@collector_paused()
+def expand(definition: Definition, admit: Callable[[Definition], None] = lambda _: None) -> list[Member]:
+    """`admit` gets the checked declarations, and can refuse them before any instance is made."""
     definition = well_formed(definition)
     budget = _checked_budget(definition)
+    admit(definition)
     members: list[Member] = []
     ends: list[End] = []
     places: dict[str, str] = {}

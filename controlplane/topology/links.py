@@ -51,7 +51,13 @@ class _Graph:
 
     def join_peers(self) -> None:
         binders = {self._name(number): number for number, socket in enumerate(self._sockets) if binds(socket)}
+        alike: dict[tuple[str, ...], int] = {}
         for number, socket in enumerate(self._sockets):
+            if len(socket["peers"]) > 1 and socket["type"] != "pair":
+                first = alike.setdefault((socket["type"], *socket["peers"]), number)
+                if first != number:  # That one's connections have been checked and joined.
+                    self._join(number, first)
+                    continue
             for peer in socket["peers"]:
                 self._connect(number, binders[peer])
 

@@ -59,8 +59,19 @@ def wire(ends: Sequence[End], budget: Budget) -> None:
     for connector, chosen in choices:
         budget.charge(connector.where, sockets=len(chosen))
     reached: set[str] = set()
+    meshes: dict[int, tuple[list[list[str]], int, int]] = {}
     for connector, chosen in choices:
-        _assign(connector, [_offer(binder, connector, budget) for binder in chosen], budget)
+        # In a mesh every connector gets the same, so it is worked out once.
+        is_mesh = len(chosen) > 1 and connector.pick_socket is None
+        if is_mesh and id(chosen) in meshes:
+            offers, sockets, text = meshes[id(chosen)]
+            budget.charge(connector.where, sockets=sockets, text=text)
+        else:
+            offers = [_offer(binder, connector, budget) for binder in chosen]
+            if is_mesh and all(binder.wiring != "each" for binder in chosen):
+                text = sum(len(names) * len(names[0]) for names in offers)
+                meshes[id(chosen)] = (offers, sum(map(len, offers)) - len(offers), text)
+        _assign(connector, offers, budget)
         for socket in connector.sockets:
             reached.update(socket["peers"])
     for end in ends:
