@@ -3,6 +3,7 @@
 import argparse
 import re
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -133,6 +134,7 @@ def _drive(client: Client, action: str, flags: argparse.Namespace) -> int:
         plan = topology.plan(flags.file, flags.variables)
         print_json(plan._asdict()) if flags.json else print("\n".join(map(printable, _plan_lines(plan))))
         return 0
+    began = time.monotonic()
     try:
         if action == "update":
             state = topology.update(
@@ -142,6 +144,11 @@ def _drive(client: Client, action: str, flags: argparse.Namespace) -> int:
             state = topology.transition(flags.transition, flags.select, flags.timeout)
         else:
             state = topology.drive(action, getattr(flags, "select", None), flags.timeout)
+    except KeyboardInterrupt:
+        left = max(0, round(began + flags.timeout - time.monotonic()))
+        remedy = "" if action == "down" else "; until it ends, only `cplane topo down` can cut in"
+        say(f"the {action} of {topology.name} goes on in the controller, for up to {left:,} s more{remedy}")
+        raise
     except OperationFailed as failure:
         if flags.json:
             print_json(_state_json(failure.state))

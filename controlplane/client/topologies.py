@@ -111,6 +111,8 @@ def _state(reply: Mapping[str, Any]) -> TopologyState:
 
 
 def _matching(select: str, numbers: Mapping[str, int]) -> list[int]:
+    if not select:
+        raise UsageError("the selection is empty; leave it out to choose every device")
     try:
         pattern = re.compile(select)
     except re.error as error:
@@ -159,7 +161,7 @@ class Topology:
         return self._session().call({"type": kind, "name": self.name, **fields}, patience)
 
     def _selection(self, select: str | None) -> list[int] | None:
-        if not select:
+        if select is None:
             return None
         reply = self._call("topo.state")
         return _matching(select, dict(zip(reply["paths"], reply["numbers"], strict=True)))
@@ -172,7 +174,7 @@ class Topology:
 
     def state(self, select: str | None = None) -> TopologyState:
         state = _state(self._call("topo.state"))
-        if not select:
+        if select is None:
             return state
         devices = [state.devices[at] for at in _matching(select, {d.path: at for at, d in enumerate(state.devices)})]
         return state._replace(state=aggregate(d.state for d in devices if not d.ignored), devices=devices)
@@ -253,13 +255,13 @@ class Topology:
         """Its job, and its devices by the step that their output has."""
         found = self._call("topology.get")
         numbers = found["layout"]["numbers"]
-        chosen = set(_matching(select, numbers) if select else numbers.values())
+        chosen = set(numbers.values() if select is None else _matching(select, numbers))
         return found["record"]["job"], {number: path for path, number in numbers.items() if number in chosen}
 
     def logs(self, select: str | None = None, follow: bool = False) -> Iterator[DeviceOutput]:
         job, paths = self.paths(select)
         for output in Follower(self._session(), job, None, follow).read():
-            if output.step in paths or not select:
+            if output.step in paths or select is None:
                 yield DeviceOutput(paths.get(output.step, f"#{output.step}"), output.stream, output.data)
 
 

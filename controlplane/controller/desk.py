@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import grp
+import math
 import os
 import pwd
 import time
@@ -27,6 +28,7 @@ _REMEMBER_SECONDS = 120.0
 class _Running(NamedTuple):
     user: str
     verb: str
+    deadline: float
     task: "asyncio.Task[tuple[Topology, Result]]"
 
 
@@ -134,7 +136,9 @@ class Desk:
         if key not in self._recent:
             if time.time() > request.get("expires", time.time()):
                 return {**error_reply(request["id"], "expired", "the command has expired"), "time": time.time()}
-            self._track(key, user, request["verb"], self._carry_out(key, user, request))
+            self._track(
+                key, user, request["verb"], time.time() + request["timeout"], self._carry_out(key, user, request)
+            )
         task = self._recent[key].task
         await asyncio.wait([task], timeout=HOLD_SECONDS)
         if not task.done():
@@ -144,13 +148,15 @@ class Desk:
         topology, result = task.result()
         return topology.reply(request["id"], result)
 
-    def _track(self, key: str, user: str, verb: str, work: Coroutine[Any, Any, tuple[Topology, Result]]) -> None:
+    def _track(
+        self, key: str, user: str, verb: str, deadline: float, work: Coroutine[Any, Any, tuple[Topology, Result]]
+    ) -> None:
         def on_done(task: "asyncio.Task[Any]") -> None:
             error = None if task.cancelled() else task.exception()
             passing = isinstance(error, Refused) and error.code == "unavailable"
             asyncio.get_running_loop().call_later(0 if passing else _REMEMBER_SECONDS, self._recent.pop, key, None)
 
-        self._recent[key] = _Running(user, verb, asyncio.create_task(work))
+        self._recent[key] = _Running(user, verb, deadline, asyncio.create_task(work))
         self._recent[key].task.add_done_callback(on_done)
 
     def resume(self, name: str, operation: Operation) -> None:
@@ -161,9 +167,9 @@ class Desk:
             topology = await self._topologies.get(name)
             await topology.survey()
             operation["deadline"] = max(operation["deadline"], time.time() + _RESUME_SECONDS)
-            return await self._execute(topology, operation, None)
+            return await self._execute(topology, operation, None, resumed=True)
 
-        self._track(operation["id"], operation["user"], operation["verb"], work())
+        self._track(operation["id"], operation["user"], operation["verb"], operation["deadline"], work())
 
     async def _carry_out(self, key: str, user: str, request: Any) -> tuple[Topology, Result]:
         name, verb = request["name"], request["verb"]
@@ -195,7 +201,9 @@ class Desk:
     async def _take_turn(self, name: str, key: str) -> None:
         while (other := self._running.get(name)) and not other.task.done():
             if self._recent[key].verb != "down" or other.verb == "down":
-                raise Refused("busy", f"{other.user}'s {other.verb} of {name} is still under way")
+                left = f"with {max(0, math.ceil(other.deadline - time.time())):,} s of its time left"
+                remedy = "" if other.verb == "down" else "; wait for it, or cut it short with `cplane topo down`"
+                raise Refused("busy", f"{other.user}'s {other.verb} of {name} is still under way, {left}{remedy}")
             other.task.cancel()
             await asyncio.wait([other.task])
         self._running[name] = self._recent[key]
@@ -228,9 +236,9 @@ class Desk:
         await self._topologies.ask_manager({**note, "operation": operation})
 
     async def _execute(
-        self, topology: Topology, operation: Operation, design: Design | None
+        self, topology: Topology, operation: Operation, design: Design | None, resumed: bool = False
     ) -> tuple[Topology, Result]:
-        execution = operations.Execution(self._topologies, topology, operation, design)
+        execution = operations.Execution(self._topologies, topology, operation, design, resumed)
         result = await execution.run()
         topology = execution.driver.topology
         topology.record["operation"] = {**operation, "result": result}
@@ -240,10 +248,13 @@ class Desk:
         return topology, result
 
     async def _set(self, topology: Topology, operation: Operation, changes: dict[str, str]) -> tuple[Topology, Result]:
-        began = time.time()
+        began, members, chosen = time.time(), topology.members, operation["devices"]
+        plain = {number for number, member in members.items() if member["kind"] == "process"}
+        if chosen is None:
+            chosen = [number for number in members if number not in plain] or list(members)
+        if refused := plain.intersection(chosen):
+            raise Refused("failed", f"{members[min(refused)]['path']}: a plain process has no properties")
         await self._note(topology, operation)
-        await self._about_properties(
-            topology, {"type": "device.set_properties", "properties": changes}, operation["devices"]
-        )
+        await self._about_properties(topology, {"type": "device.set_properties", "properties": changes}, chosen)
         await topology.survey()
         return topology, {"ok": True, "message": "", "undelivered": {}, "seconds": time.time() - began}

@@ -1,10 +1,14 @@
 """Takes devices through transitions, within one operation's time budget."""
 
+import contextlib
+import itertools
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
+from controlplane.controller.judging import binders
 from controlplane.controller.topology import Topology
+from controlplane_schemas.events.devices import UNIT_FAILED
 from controlplane_schemas.states import (
     CONFIGURE,
     ERROR,
@@ -20,13 +24,14 @@ from controlplane_schemas.states import (
 _HOLD_SECONDS = 1.0
 _ANSWER_SECONDS = 0.5
 _UPWARD = (*CONFIGURE, "RUN")
+_UNBOUND = (*LADDER[: LADDER.index(TRANSITIONS["BIND"].target)], ERROR, EXITING)
 
 
 class Failure(Exception):
     """The operation cannot reach its goal. The message names the devices."""
 
 
-def _is_done(state: str, transition: str) -> bool:
+def is_past(state: str, transition: str) -> bool:
     """Whether the transition has nothing left to do for a device at rest in `state`."""
     target = TRANSITIONS[transition].target
     if state not in LADDER or target not in LADDER:
@@ -39,6 +44,7 @@ class Driver:
     def __init__(self, topology: Topology, operation: str, deadline: float) -> None:
         self.topology = topology
         self.operation = operation
+        self._phases = (f"{operation}/{topology.epoch}.{number}" for number in itertools.count())
         self.deadline = deadline
         self._abandoned: set[int] = set()
         """Devices that it can do without, on nodes that do not answer."""
@@ -46,6 +52,18 @@ class Driver:
     @property
     def left(self) -> float:
         return max(0.0, self.deadline - time.time())
+
+    @contextlib.contextmanager
+    def until(self, deadline: float) -> Iterator[None]:
+        final, self.deadline = self.deadline, deadline
+        try:
+            yield
+        finally:
+            self.deadline = final
+
+    def begin_phase(self) -> None:
+        """A node makes each transition once in an operation, and answers repeats from memory. This starts afresh."""
+        self.operation = next(self._phases)
 
     def healthy(self, devices: Collection[int]) -> list[int]:
         states, ignored = self.topology.states, self.topology.verdict(self._abandoned).ignored
@@ -62,6 +80,21 @@ class Driver:
         if wrong:
             raise Failure(f"{self.topology.describe(wrong)}; {remedy}")
 
+    def unbound_peers(self, devices: Collection[int]) -> set[int]:
+        """The binders that these have yet to connect to, and would wait for in vain."""
+        members, states = self.topology.members, self.topology.states
+        connecting = (number for number in self.healthy(devices) if not is_past(states[number], "CONNECT"))
+        paths = {path for number in connecting for path in binders(members[number])}
+        unbound = {
+            number for number, member in members.items() if member["path"] in paths and states[number] in _UNBOUND
+        }
+        return unbound - self.topology.verdict(self._abandoned).ignored
+
+    def require_bound(self, unbound: Collection[int]) -> None:
+        if unbound:
+            remedy = "restart" if any(self.topology.states[n] in (ERROR, EXITING) for n in unbound) else "configure"
+            raise Failure(f"there is nothing to connect to: {self.topology.describe(unbound)}; {remedy} that too")
+
     async def launch(self, devices: Collection[int], again: bool = False) -> None:
         await self._step({"type": "device.launch", "again": again}, devices, "starting", must_survive=True)
 
@@ -71,7 +104,7 @@ class Driver:
 
         def is_done(number: int) -> bool:
             state = topology.states[number]
-            return state == TRANSITIONS[name].target if strict else _is_done(state, name)
+            return state == TRANSITIONS[name].target if strict else is_past(state, name)
 
         request = {"type": "device.change_state", "transition": name, "patient": not strict, **fields}
         movers = [number for number in self.healthy(devices) if not is_done(number)]
@@ -116,13 +149,20 @@ class Driver:
         request = {"type": "device.change_state", "transition": ERROR_FOUND, "reason": reason, "timeout": 0, "hold": 0}
         await self.topology.ask({**request, "operation": self.operation}, devices)
 
+    async def tell_failed(self, name: str, devices: Collection[int]) -> None:
+        """They refuse, but a restart then takes them no higher than this would have."""
+        request = {"type": "device.change_state", "transition": name, "timeout": 0, "hold": 0}
+        failed = [number for number in devices if self.topology.states[number] == ERROR]
+        await self.topology.ask({**request, "operation": f"{self.operation}/failed"}, failed)
+
     async def _end_lost_units(self) -> None:
         states = self.topology.states
         if survivors := [n for n in self.topology.verdict().ignored if states[n] not in (ERROR, EXITING, UNDEFINED)]:
-            await self.fail(survivors, "another device of its collection has failed")
+            await self.fail(survivors, UNIT_FAILED)
 
     async def configure(self, devices: Collection[int]) -> None:
         self.require_health(devices)
+        self.require_bound(self.unbound_peers(devices).difference(devices))
         for name in CONFIGURE:
             await self.transition(name, devices)
 

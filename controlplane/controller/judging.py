@@ -4,11 +4,9 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from controlplane_schemas.events.members import Member
+from controlplane_schemas.events.members import RECEIVING, SENDING, Member
 
 Members = Mapping[int, Member]
-_SENDS = ("push", "pub", "xpub", "req", "dealer")
-_RECEIVES = ("pull", "sub", "xsub", "rep", "router")
 _COUNTED = ("push", "pull")
 
 
@@ -34,11 +32,16 @@ def judge(members: Members, failed: Collection[int]) -> Verdict:
 
 
 def inputs(member: Member) -> set[str]:
-    return {socket["link"] for socket in member["sockets"] if socket["type"] in _RECEIVES}
+    return {socket["link"] for socket in member["sockets"] if socket["type"] in RECEIVING}
 
 
 def outputs(member: Member) -> set[str]:
-    return {socket["link"] for socket in member["sockets"] if socket["type"] in _SENDS}
+    return {socket["link"] for socket in member["sockets"] if socket["type"] in SENDING}
+
+
+def binders(member: Member) -> set[str]:
+    """The paths of the devices that it connects to."""
+    return {peer.partition(" ")[0] for socket in member["sockets"] for peer in socket["peers"]}
 
 
 def counted_links(members: Members) -> set[str]:

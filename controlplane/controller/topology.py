@@ -9,6 +9,7 @@ from controlplane.controller.caller import Caller, Silence
 from controlplane.controller.judging import Verdict, judge
 from controlplane.errors import Refused
 from controlplane.topology.expand import expand
+from controlplane_schemas.events.devices import UNIT_FAILED
 from controlplane_schemas.events.members import Member
 from controlplane_schemas.events.topologies import Result, TopologyFound, TopologyLayout
 from controlplane_schemas.states import ERROR, UNDEFINED, aggregate
@@ -34,6 +35,7 @@ class Topology:
 
     def __init__(self, caller: Caller, epoch: int, found: TopologyFound, layout: Layout) -> None:
         self.caller = caller
+        self.epoch = epoch
         self.record = found["record"]
         self.trust = found["trust"]
         self.live = found["live"]
@@ -119,7 +121,7 @@ class Topology:
 
     def describe(self, devices: Iterable[int]) -> str:
         """A few of them, with why each is as it is."""
-        ordered = sorted(devices, key=lambda number: (number not in self.reasons, number))
+        ordered = sorted(devices, key=lambda number: (self.reasons.get(number, UNIT_FAILED) == UNIT_FAILED, number))
         parts = [
             f"{self.members[number]['path']} on {self.nodes[number]} is {self.states[number]}"
             + (f" ({self.reasons[number][:600]})" if number in self.reasons else "")

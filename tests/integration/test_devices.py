@@ -75,6 +75,9 @@ def test_the_commands_work_from_the_command_line(cluster, tmp_path):
         (("transition", "t", "JUMP"), 2, "there is no transition 'JUMP'"),
         (("configure", "t", "--select", "on"), 1, "no device's whole path matches 'on'"),
         (("configure", "t", "--select", "("), 2, "not a regular expression"),
+        (("configure", "t", "--select", ""), 2, "the selection is empty"),
+        (("state", "t", "--select", ""), 2, "the selection is empty"),
+        (("logs", "t", "--select", ""), 2, "the selection is empty"),
         (("restart", "t"), 1, "no device has failed"),
         (("set", "t", "chans.a.0.type=pub"), 1, "comes from the topology"),
         (("get", "t", "absent"), 1, "no device has the property absent"),
@@ -217,7 +220,7 @@ def test_one_command_runs_at_a_time_and_down_cuts_it_short(cluster, tmp_path):
         configuring = pool.submit(topology.configure)
         wait_until(lambda: topology.state().state == "INITIALIZING TASK", "it to get stuck")
         pid = numbers(topology, "pid")["slow"]
-        with pytest.raises(Refused, match=r"configure of .* is still under way"):
+        with pytest.raises(Refused, match=r"configure of .* is still under way, with \d+ s of its time left"):
             topology.reset()
         assert "were killed" in topology.down(timeout=0.5).remark
         with pytest.raises(Refused, match="cut short"):
@@ -301,24 +304,57 @@ def test_a_topology_that_does_not_fit_is_refused_at_once_with_the_numbers(cluste
         assert states(topology) == {"a": "IDLE"}
 
 
-def test_a_connector_waits_for_its_binder_and_never_finds_an_address_of_the_past(cluster, tmp_path):
+def test_a_connector_whose_binder_is_not_bound_is_refused_at_once_and_unharmed(cluster, tmp_path):
     topology = up(cluster, tmp_path, device("source", sends="push connect a"), device("sink", receives="pull bind a"))
-    with ThreadPoolExecutor() as pool:
-        early = pool.submit(topology.configure, "source")
-        wait_until(lambda: states(topology)["source"] == "CONNECTING", "the lookup to wait")
-        info, (_, sink) = topology.state().info, topology.state().devices
-        address = {
-            "node": sink.node,
-            "owner": info.owner,
-            "allocation": topology._call("topology.get")["record"]["allocation"],
-        }
-        for name in ("INIT DEVICE", "COMPLETE INIT", "BIND"):  # Past the controller, which is busy.
-            order = {"transition": name, "operation": "by hand", "hold": 1, "timeout": 9, "devices": [2]}
-            cluster.client.session.call({"type": "device.change_state", **address, **order})
-        assert early.result().devices[0].state == "READY"
-    topology.reset()
-    with pytest.raises(OperationFailed, match="sink had not bound its channel in within"):
-        topology.configure("source", timeout=1)
+    for _ in ("never bound", "bound in the past"):
+        with pytest.raises(OperationFailed, match=r"nothing to connect to: sink on node. is IDLE; configure that too"):
+            topology.configure("source")
+        assert topology.state().state == "IDLE"
+        topology.configure("sink")
+        assert topology.configure("source").state == "READY"
+        topology.reset()
+    for name in ("INIT DEVICE", "COMPLETE INIT", "BIND"):
+        topology.transition(name, "source")
+    with pytest.raises(OperationFailed, match="nothing to connect to"):
+        topology.transition("CONNECT", "source")
+    assert states(topology)["source"] == "BOUND"
+
+
+def test_an_interrupted_command_says_that_it_goes_on(cluster, tmp_path):
+    topology = up(cluster, tmp_path, device("slow", wait_in="init_task"))
+    command = cluster.popen("topo", "configure", topology.name)
+    wait_until(lambda: topology.state().state == "INITIALIZING TASK", "it to get stuck")
+    command.send_signal(signal.SIGINT)
+    assert "goes on in the controller, for up to" in command.communicate()[1]
+    assert command.returncode == 130
+    topology.down(timeout=0.5)
+
+
+def test_set_passes_over_plain_processes_unless_one_is_selected(cluster, tmp_path):
+    topology = up(cluster, tmp_path, device("only"), device("plain", 'kind = "process"', 'command = "sleep 999"'))
+    topology.set({"k": 1})
+    with pytest.raises(Refused, match="plain: a plain process has no properties"):
+        topology.set({"k": 2}, ".*")
+    assert values(topology, "k") == {"only": "1"}
+
+
+def test_huge_properties_are_cut_or_refused_and_their_device_runs_on(cluster, tmp_path):
+    topology = running(
+        cluster, tmp_path, device("long", hoard=1, size=20_000_000), device("many", hoard=5000, size=4000)
+    )
+    assert topology.get(select="long")["long"]["hoard.0"] == "x" * 4096
+    with pytest.raises(Refused, match=r"many: its properties take more than .* name a narrower key"):
+        topology.get()
+    assert values(topology, "hoard.7") == {"many": "x" * 4000}
+    assert topology.state().state == "RUNNING"
+
+
+@pytest.mark.parametrize("hook", ["run", "reset_task", "reset"])
+def test_a_device_that_is_stuck_at_down_does_not_cost_the_others_their_hooks(cluster, tmp_path, hook):
+    stuck = device("stuck", receives="pull connect a", wait_in=hook)
+    topology = running(cluster, tmp_path, device("source", sends="push bind a", delay=0.01), stuck, device("other"))
+    assert "were killed, because the time ran out" in topology.down(timeout=4).remark
+    assert {each.path for each in topology.logs() if b"reset" in each.data} == {"source", "other"}
 
 
 def test_start_fails_for_a_device_that_lacks_a_channel(cluster, tmp_path):

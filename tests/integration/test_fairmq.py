@@ -91,6 +91,24 @@ def busy_port():
         yield listener.getsockname()[1]
 
 
+def test_a_sender_is_stopped_while_its_receiver_is_replaced_and_no_message_is_lost(bench):
+    topology = bench.up(
+        sampler=bench.device("bsampler", {"data": "push bind"}, properties=SLOW_SOURCE),
+        proxy=bench.device(
+            "proxy", {"data": "pull connect", "out": "push bind"}, "--in-channel", "data", "--out-channel", "out"
+        ),
+        sink=bench.counter({"type": "pull", "method": "connect", "link": "out"}),
+    )
+    topology.configure()
+    topology.start()
+    wait_until(lambda: int(bench.get("sink", "count") or 0) > 50, "messages")
+    assert topology.restart("proxy").state == "RUNNING"
+    first = int(bench.logged("sampler", r"Done (\d+) iterations"))
+    wait_until(lambda: int(bench.get("sink", "count")) > first + 50, "more messages")
+    topology.stop()
+    assert int(bench.get("sink", "count")) == int(bench.logged("sampler", r"Done (\d+) iterations", 2))
+
+
 def test_every_message_passes_a_proxy_to_a_python_device_in_each_cycle(bench):
     topology = bench.up(
         sampler=bench.device("bsampler", {"data": "push bind"}, properties=SLOW_SOURCE),

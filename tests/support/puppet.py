@@ -1,7 +1,8 @@
 """A device that does what its properties say.
 
 `fail_in` and `wait_in` name a hook; it waits there until the file `gate` exists. It sends on channel `out` the numbers
-below `limit`, or passes on what comes from `in`, taking `delay` seconds for each.
+below `limit`, or passes on what comes from `in`, taking `delay` seconds for each. With `role` it asks or answers
+instead, and with `hoard` it makes so many properties of `size` characters. It prints each reset.
 """
 
 import itertools
@@ -22,6 +23,8 @@ class Puppet(Device):
     def init(self):
         self._obey("init")
         self.properties.update(count=0, total=0)
+        for number in range(int(self.properties.get("hoard", 0))):
+            self.properties[f"hoard.{number}"] = "x" * int(self.properties["size"])
 
     def init_task(self):
         self._obey("init_task")
@@ -31,11 +34,27 @@ class Puppet(Device):
 
     def reset(self):
         self._obey("reset")
+        print("reset")
+
+    def _converse(self):
+        while True:
+            if self.properties["role"] == "ask":
+                self.channels["out"].send(b"?")
+                self.channels["out"].receive()
+                self.sleep(0.005)
+            else:
+                request = self.channels["in"].receive()
+                if self.properties.get("fail_in") == "answer":
+                    self._obey("answer")
+                self.channels["in"].send(request)
+            self.properties["count"] += 1
 
     def run(self):
         self._obey("run")
         if "uses" in self.properties:
             self.channels[self.properties["uses"]].receive()
+        if "role" in self.properties:
+            self._converse()
         if not self.channels:
             super().run()
         limit = int(self.properties.get("limit", 10**9))

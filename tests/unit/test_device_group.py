@@ -50,6 +50,7 @@ class Node:
     def assign(self, revision, numbers):
         base = {
             "kind": "python",
+            "minimum": None,
             "properties": {},
             "peer_nodes": {},
             "sockets": [{**SOCKET, "link": "c", "options": {}}],

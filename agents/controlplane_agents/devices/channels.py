@@ -12,7 +12,7 @@ from zmq.backend import zmq_poll
 
 from controlplane_agents.devices.controlled import QUIET_SECONDS, StopMode
 
-_STOPPING_POLL_SECONDS = 0.01
+_STOPPING_POLL_SECONDS = _PAUSED_POLL_SECONDS = 0.01
 _URGENCY = (None, "when_quiet", "after_message", "now")
 _DONT_WAIT, _MORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
 _IN, _OUT = int(zmq.POLLIN), int(zmq.POLLOUT)
@@ -30,6 +30,8 @@ class Gate:
     def __init__(self) -> None:
         self.no_input = self.no_output = False
         self.idle = False
+        self.dry: set[Any] = set()
+        """The sockets that had no input when the running code last looked."""
         self.sockets: Sequence[SubChannel] = ()
         self._mode: StopMode | None = None
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -39,6 +41,7 @@ class Gate:
     def open(self) -> None:
         if self._mode:
             os.eventfd_read(self._wake)
+        self.dry.clear()
         self._mode, self.no_input, self.no_output, self._quiet = None, False, False, (-1, 0.0)
 
     def close(self, mode: StopMode) -> None:
@@ -51,6 +54,8 @@ class Gate:
         until = None if timeout is None else time.monotonic() + timeout
         watched = [(socket, _OUT if for_output else _IN) for socket in sockets]
         self.idle = bool(sockets) and not for_output
+        if self.idle:
+            self.dry.update(sockets)
         try:
             while not (self.no_output if for_output else self.no_input):
                 left = 3600.0 if until is None else max(0.0, until - time.monotonic())
@@ -62,6 +67,7 @@ class Gate:
                 if not ready and self._mode == "when_quiet" and self.idle:
                     self._note_quiet()
                 if ready or (until is not None and time.monotonic() >= until and not self.no_input):
+                    self.dry.difference_update(ready)
                     return ready
         finally:
             self.idle = False
@@ -78,13 +84,15 @@ class Gate:
 class SubChannel:
     """One socket. Most channels have only one, and are then this."""
 
-    __slots__ = ("_gate", "name", "received", "sent", "socket")
+    __slots__ = ("_gate", "name", "paused_until", "received", "sent", "socket")
 
     def __init__(self, name: str, socket: Any, gate: Gate) -> None:
         self.name = name
         self.socket = socket
         """pyzmq's own. What passes through it directly is not counted, and cannot be interrupted."""
         self.sent = self.received = 0
+        self.paused_until = 0.0
+        """Sends wait as if the queue were full. It runs out by itself, in case its controller dies."""
         self._gate = gate
 
     def __len__(self) -> int:
@@ -99,16 +107,28 @@ class SubChannel:
         if more:
             more = tuple(map(memoryview, more))  # A part that is refused later would leave half a message.
         while not gate.no_output:
+            if self.paused_until:
+                self._sit_out_pause()
+            self.sent += 1  # Before the check, so that a count taken after a pause began misses no message.
             try:
+                if self.paused_until and time.monotonic() < self.paused_until:
+                    raise zmq.Again
                 _send(self.socket, data, _DONT_WAIT | _MORE if more else _DONT_WAIT)
-            except zmq.Again:
+            except BaseException as error:
+                self.sent -= 1
+                if not isinstance(error, zmq.Again):
+                    raise
                 gate.wait((self.socket,), True, None)
                 continue
             if more:
                 self.socket.send_multipart(more)
-            self.sent += 1
             return
         raise Stopped
+
+    def _sit_out_pause(self) -> None:
+        while time.monotonic() < self.paused_until:
+            self._gate.wait((), True, _PAUSED_POLL_SECONDS)
+        self.socket.get(zmq.EVENTS)  # It learns which peers have come and gone.
 
     def receive_parts(self, timeout: float | None = None) -> list[bytes]:
         """The parts of the next message. Raises TimeoutError after `timeout` seconds."""
@@ -121,6 +141,7 @@ class SubChannel:
                     raise TimeoutError(f"nothing came on channel {self.name}") from None
                 continue
             self.received += 1
+            gate.dry.discard(self.socket)
             return [frame.bytes, *self.socket.recv_multipart()] if frame.more else [frame.bytes]
         raise Stopped
 

@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Literal, NoReturn, TypedDict
 
+from controlplane_agents.devices.properties import shown
 from controlplane_agents.runtime.channel import Channel
 from controlplane_agents.runtime.sockets import rank_address
 from controlplane_schemas.causes import CLUSTER_FAULT
@@ -61,8 +62,11 @@ class Controlled(ABC):
         """From the control thread. Raises DeviceError to refuse."""
         self.properties.update(changes)
 
+    def _pause(self, sockets: list[int], seconds: float) -> None:  # noqa: B027 - a program that cannot is stopped instead
+        """From the control thread: make sends on these sockets wait for so long, or with 0, go on."""
+
     def _counts(self) -> dict[str, Any] | None:
-        """From any thread: `sent` and `received` for each socket since COMPLETE INIT, and whether it is `idle`."""
+        """From any thread: each socket's `sent` and `received` since COMPLETE INIT and `dry`; and `idle`."""
         return None
 
     def serve(self) -> NoReturn:
@@ -120,9 +124,14 @@ class Controlled(ABC):
             case "STOP":
                 self._stop(order["mode"])
             case "get":
-                shown = {str(key): str(value) for key, value in self.properties.copy().items()}
-                self.__channel.send({**answer, "properties": shown})
+                try:
+                    answer["properties"] = shown(self.properties.copy(), order.get("key"))
+                except Exception as error:  # Too many, or a value's __str__ has failed.
+                    answer["refusal"] = str(error)[:2000] or type(error).__name__
+                self.__channel.send(answer)
             case "count":
+                if "pause" in order:
+                    self._pause(order["sockets"], order["pause"])
                 self.__channel.send({**answer, "counts": self._counts()})
             case "set":
                 try:

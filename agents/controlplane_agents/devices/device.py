@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ class Device(Controlled):
 
     channels: Channels
     """By name, from `init` to `reset`."""
+    __wiring: Wiring | None = None
 
     def init(self) -> None:
         """At COMPLETE INIT. The properties are set, and the channels exist but are not attached."""
@@ -50,7 +52,6 @@ class Device(Controlled):
 
     def _launch(self) -> None:
         self.__gate, self.channels = Gate(), Channels()
-        self.__wiring: Wiring | None = None
         self.__has_input = False
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
 
@@ -88,8 +89,18 @@ class Device(Controlled):
             raise DeviceError(f"{wiring[0]} comes from the topology; change the file, and use `cplane topo update`")
         super()._set(changes)
 
+    def _pause(self, sockets: list[int], seconds: float) -> None:
+        if wiring := self.__wiring:
+            for at in sockets:
+                wiring.parts[at].paused_until = seconds and time.monotonic() + seconds
+
     def _counts(self) -> dict[str, Any] | None:
         if self.__wiring is None:
             return None
-        parts = self.__gate.sockets
-        return {"sent": [p.sent for p in parts], "received": [p.received for p in parts], "idle": self.__gate.idle}
+        parts, gate = self.__gate.sockets, self.__gate
+        return {
+            "sent": [part.sent for part in parts],
+            "received": [part.received for part in parts],
+            "dry": [part.socket in gate.dry for part in parts],
+            "idle": gate.idle,
+        }

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 from controlplane_agents.bootstrap.host import Later, Timer
 from controlplane_agents.collective.gather import Gather
 from controlplane_agents.devices.addresses import Addresses
+from controlplane_agents.devices.properties import row_bytes, shown
 from controlplane_agents.devices.proxy import Processes, Proxy
 from controlplane_agents.devices.subscribers import Subscribers
 from controlplane_schemas import limits
-from controlplane_schemas.events.members import Assignment, Placed
+from controlplane_schemas.events.devices import UNIT_FAILED
+from controlplane_schemas.events.members import RECEIVING, SENDING, Assignment, Placed
 from controlplane_schemas.states import ERROR, ERROR_FOUND, FINAL, IDLE, RUNNING, TRANSITIONS, UNDEFINED
 from controlplane_schemas.wire import Event, error_reply
 
 _ANSWER_SECONDS = 1.0
-_LONGEST_VALUE = 4096
 Reply = Callable[[Event], None]
 
 
@@ -81,6 +82,15 @@ class DeviceGroup:
             if not self._stirred:
                 self._later(0, self._review)
             self._stirred.add(proxy.number)
+        if state_changed and proxy.state == ERROR and proxy.reason != UNIT_FAILED:
+            self._end_unit(proxy.member)
+
+    def _end_unit(self, failed: Placed) -> None:
+        """A unit is all on one node, so this needs no controller."""
+        if failed["minimum"] is not None and not failed["expendable"] and failed["unit"] != failed["path"]:
+            for proxy in self.proxies.values():
+                if proxy.member["unit"] == failed["unit"]:
+                    proxy.fail(UNIT_FAILED)
 
     def serve(self, request: Any, sender: str, reply: Reply) -> None:
         """`sender` is the request's reply key."""
@@ -150,7 +160,10 @@ class DeviceGroup:
         reply({"type": "device.done"})
 
     def _ask_all(
-        self, proxies: Iterable[Proxy], question: dict[str, Any], then: Callable[[dict[int, Any]], None]
+        self,
+        proxies: Iterable[Proxy],
+        question: Callable[[Proxy], dict[str, Any]],
+        then: Callable[[dict[int, Any]], None],
     ) -> None:
         """`then` gets the answers that came in time."""
         asked = {proxy.number: proxy for proxy in proxies}
@@ -170,42 +183,50 @@ class DeviceGroup:
 
         timer = self._later(_ANSWER_SECONDS if asked else 0, finish)
         for number, proxy in asked.items():
-            proxy.ask(question, partial(take, number))
+            proxy.ask(question(proxy), partial(take, number))
 
     def _get_properties(self, request: Any, proxies: list[Proxy], _: str, reply: Reply) -> None:
         wanted = request.get("key")
 
         def finish(answers: dict[int, Any]) -> None:
-            rows = []
+            rows, refusals = [], _refusals(proxies, answers)
             for proxy in proxies:
                 proxy.properties.update(answers.get(proxy.number, {}).get("properties", {}))
-                keys = (key for key in proxy.properties if wanted in (None, key) or key.startswith(f"{wanted}."))
-                rows += [(proxy.number, key, proxy.properties[key][:_LONGEST_VALUE]) for key in sorted(keys)]
-            if sum(len(key) + len(value) + 16 for _, key, value in rows) > limits.MAX_COMMAND_BYTES:
+                try:
+                    rows += [(proxy.number, *pair) for pair in sorted(shown(proxy.properties, wanted).items())]
+                except ValueError as error:
+                    refusals[str(proxy.number)] = str(error)
+            if sum(row_bytes(key, value) for _, key, value in rows) > limits.MAX_COMMAND_BYTES:
                 reply(error_reply(None, "too_large", "there are too many properties; name a key, or fewer devices"))
             else:
-                reply(_properties(rows, _silent(proxies, answers)))
+                reply(_properties(rows, refusals))
 
-        self._ask_all(proxies, {"do": "get"}, finish)
+        self._ask_all(proxies, lambda _: {"do": "get", "key": wanted}, finish)
 
     _dump_config = _get_properties
 
     def _set_properties(self, request: Any, proxies: list[Proxy], _: str, reply: Reply) -> None:
         def finish(answers: dict[int, Any]) -> None:
-            refusals = {
-                str(number): str(answer["refusal"]) for number, answer in answers.items() if "refusal" in answer
-            }
+            refusals = _refusals(proxies, answers)
             refusals.update(
                 (str(each.number), "a plain process has no properties") for each in proxies if each.is_passive
             )
-            reply(_properties([], {**_silent(proxies, answers), **refusals}))
+            reply(_properties([], refusals))
 
-        self._ask_all(proxies, {"do": "set", "properties": request["properties"]}, finish)
+        self._ask_all(proxies, lambda _: {"do": "set", "properties": request["properties"]}, finish)
 
     def _count(self, request: Any, proxies: list[Proxy], _: str, reply: Reply) -> None:
         links = set(request["links"])
         involved = [proxy for proxy in proxies if any(socket["link"] in links for socket in proxy.member["sockets"])]
         running = [proxy for proxy in involved if proxy.state == RUNNING]
+
+        def ends(proxy: Proxy, types: tuple[str, ...]) -> list[int]:
+            sockets = proxy.member["sockets"]
+            return [at for at, socket in enumerate(sockets) if socket["link"] in links and socket["type"] in types]
+
+        def question(proxy: Proxy) -> dict[str, Any]:
+            pause = {"pause": request["pause"], "sockets": ends(proxy, SENDING)} if "pause" in request else {}
+            return {"do": "count", **pause}
 
         def finish(answers: dict[int, Any]) -> None:
             sent, received, since = dict.fromkeys(links, 0), dict.fromkeys(links, 0), dict[str, str]()
@@ -220,9 +241,13 @@ class DeviceGroup:
                             sent[link] += proxy.counts["sent"][at]
                             received[link] += proxy.counts["received"][at]
             idle = all(proxy.number in answers and (proxy.counts or {}).get("idle") for proxy in running)
-            reply({"type": "device.counts", "sent": sent, "received": received, "since": since, "idle": idle})
+            inputs = [(p.number, p.counts, at) for p in running if p.counts for at in ends(p, RECEIVING)]
+            taken = sum(counts["received"][at] for _, counts, at in inputs)
+            dry = all(number in answers and counts["dry"][at] for number, counts, at in inputs)
+            totals = {"sent": sent, "received": received, "since": since}
+            reply({"type": "device.counts", **totals, "idle": idle, "taken": taken, "dry": dry})
 
-        self._ask_all(running, {"do": "count"}, finish)
+        self._ask_all(involved if "pause" in request else running, question, finish)
 
     def close(self) -> None:
         for key in list(self._held):
@@ -237,13 +262,14 @@ def _status(proxies: list[Proxy], outcomes: list[str]) -> Event:
         "states": [proxy.state for proxy in proxies],
         "outcomes": outcomes,
         "reasons": {str(proxy.number): proxy.reason for proxy in proxies if proxy.reason},
-        "failed_in": {str(proxy.number): proxy.last for proxy in proxies if proxy.state == ERROR},
+        "failed_in": {str(proxy.number): proxy.failed_in for proxy in proxies if proxy.state == ERROR},
         "unwired": {str(proxy.number): " ".join(proxy.unwired) for proxy in proxies if proxy.unwired},
     }
 
 
-def _silent(proxies: list[Proxy], answers: dict[int, Any]) -> dict[str, str]:
-    return {str(proxy.number): "it has not answered yet" for proxy in proxies if proxy.number not in answers}
+def _refusals(proxies: list[Proxy], answers: dict[int, Any]) -> dict[str, str]:
+    given = {proxy.number: answers.get(proxy.number, {"refusal": "it has not answered yet"}) for proxy in proxies}
+    return {str(number): str(answer["refusal"]) for number, answer in given.items() if "refusal" in answer}
 
 
 def _properties(rows: list[tuple[int, str, str]], refusals: dict[str, str]) -> Event:

@@ -7,7 +7,17 @@ from typing import Any, Protocol
 from controlplane_agents.bootstrap.host import Later, Timer
 from controlplane_agents.devices.addresses import Addresses
 from controlplane_schemas.events.members import Placed
-from controlplane_schemas.states import ERROR, ERROR_FOUND, EXITING, IDLE, READY, TRANSITIONS, UNDEFINED, is_legal
+from controlplane_schemas.states import (
+    ERROR,
+    ERROR_FOUND,
+    EXITING,
+    IDLE,
+    READY,
+    RUNNING,
+    TRANSITIONS,
+    UNDEFINED,
+    is_legal,
+)
 
 LAUNCH = "LAUNCH"
 """Stands for the way from UNDEFINED to IDLE."""
@@ -29,6 +39,8 @@ class Proxy:
         self.member = member
         self.number = member["number"]
         self.state = self.last = UNDEFINED
+        self.failed_in = UNDEFINED
+        """Its state before ERROR, or the lower one that it has been told to go to since."""
         self.seq = 0
         self.reason = ""
         self.properties: dict[str, str] = {}
@@ -132,6 +144,7 @@ class Proxy:
         self._outcomes = {name: "failed" if was == "pending" else was for name, was in self._outcomes.items()}
         if self._alive and not leaves_by_itself:
             self._processes.end(self.number)
+        self.failed_in = self.state
         self._enter(ERROR, reason[:2000])
 
     def ask(self, question: dict[str, Any], then: Callable[[dict[str, Any]], None]) -> None:
@@ -172,6 +185,8 @@ class Proxy:
                 self._begin(name, order)
             else:
                 self._outcomes[name] = "refused"
+                if name == "RESET DEVICE" or (name in ("STOP", "RESET TASK") and self.failed_in == RUNNING):
+                    self.failed_in = TRANSITIONS[name].target
         if name == self._pending == "STOP" and self._tell:
             self._tell({"do": name, "mode": order.get("mode", "now")})  # A repeat may be more urgent.
         return self._outcomes[name]

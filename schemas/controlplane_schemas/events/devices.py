@@ -6,6 +6,8 @@ from controlplane_schemas.events.fields import Between, Name, Natural, Reply, Se
 from controlplane_schemas.events.output import NodeRequest
 
 Hold = Annotated[float, Between(0, 5)]
+UNIT_FAILED = "another device of its collection has failed"
+"""The reason of a device that was ended for that."""
 
 
 class DeviceRequest(NodeRequest):
@@ -53,7 +55,7 @@ class Status(Reply):
     """`reached`, `pending`, `refused` or `failed`; none for `check_state`."""
     reasons: dict[str, str]
     failed_in: dict[str, str]
-    """For each in ERROR, its state before."""
+    """For each in ERROR, its state before, or the lower one that it has been told to go to since."""
     unwired: dict[str, str]
     """For each that left peers out when it connected, their paths. `*` where a peer has moved since."""
 
@@ -81,6 +83,8 @@ class Done(Reply):
 class CountMessages(DeviceRequest):
     type: Literal["device.count"]
     links: list[str]
+    pause: NotRequired[Seconds]
+    """First make Python devices' sends on these links wait, for so long at most. 0 lets them go on."""
 
 
 class Counts(Reply):
@@ -91,6 +95,10 @@ class Counts(Reply):
     """For each link, when its counts began. Empty if that differs between its devices, or some do not count."""
     idle: bool
     """Every running receiver is waiting for input."""
+    taken: int
+    """How many messages the running Python devices have received on these links, since whenever."""
+    dry: bool
+    """None of those found input on these links when it last looked."""
 
 
 class GetProperties(DeviceRequest):

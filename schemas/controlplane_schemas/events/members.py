@@ -7,6 +7,8 @@ from controlplane_schemas.events.fields import Between, Length, Matches, Natural
 
 DevicePath = Annotated[str, Matches(r"[^\s\0]{1,256}", "must be 1 to 256 characters, with no space")]
 SocketType = Literal["push", "pull", "pub", "sub", "xpub", "xsub", "req", "rep", "dealer", "router", "pair"]
+SENDING = ("push", "pub", "xpub", "req", "dealer")
+RECEIVING = ("pull", "sub", "xsub", "rep", "router")
 Kind = Literal["python", "fairmq", "process"]
 
 
