@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Iterable, Sequence
 
-_ROWS_TO_MEASURE = 1000
+_ROWS_AT_ONCE = 200
 
 
 def printable(text: str) -> str:
@@ -37,10 +37,12 @@ def print_json_list(items: Iterable[object]) -> None:
 
 def print_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     texts = ([printable(str(cell)) for cell in row] for row in rows)
-    first = [*([heading] if heading else ()), *itertools.islice(texts, _ROWS_TO_MEASURE)]
-    widths = [max(map(len, column)) for column in zip(*first, strict=True)]
-    for row in itertools.chain(first, texts):
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    block = [*([heading] if heading else ()), *itertools.islice(texts, _ROWS_AT_ONCE)]
+    widths = [0] * len(block[0]) if block else []
+    while block:  # A long table appears as it comes, and its columns only grow.
+        widths = [max(width, *map(len, column)) for width, column in zip(widths, zip(*block, strict=True), strict=True)]
+        print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in block), flush=True)
+        block = list(itertools.islice(texts, _ROWS_AT_ONCE))
 
 
 def clock(moment: float) -> str:

@@ -40,6 +40,8 @@ JobId = int | str
 """42, or "42_7" for one element of an array."""
 
 _CANCEL_SECONDS = 5.0
+_FIRST_PAGE = 200
+"""Jobs. It is short so that it comes soon."""
 
 
 def target(job: JobId) -> dict[str, Any]:
@@ -183,7 +185,7 @@ class Client:
         page: dict[str, Any] = {"more": True, "after": 0}
         while page["more"]:
             request = {"type": "job.list", "after": page["after"], "ended": all or bool(past), "own": own, **wanted}
-            page = self.session.call(request)
+            page = self.session.call(request if page["after"] else {**request, "limit": _FIRST_PAGE})
             yield from (build(Job, view) for view in page["jobs"])
 
     def jobs(self, all: bool = False, own: bool = False, **only: Unpack[JobFilter]) -> list[Job]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import os
+import gc
 import re
 import resource
 import signal
@@ -42,10 +42,6 @@ def default_node_name() -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "-", socket.gethostname().partition(".")[0]).lstrip("_-") or "node"
 
 
-def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0))
-
-
 def on_stop_signal(action: Callable[[], None]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, action)
@@ -71,6 +67,7 @@ async def run_together(components: Iterable[Component]) -> None:
 def run_daemon(main: Coroutine[Any, Any, None]) -> None:
     log.configure()
     keep_large_blocks()
+    gc.set_threshold(20_000)  # Nearly all garbage goes by its reference count, and a full scan of a long queue is slow.
     with contextlib.suppress(ValueError):
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))

@@ -1,6 +1,7 @@
 """The live part of the model: stored rows, and the links between them."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from controlplane.manager.arrays import Indexes
 from controlplane.manager.seats import Seating
@@ -13,8 +14,14 @@ from controlplane_schemas.events.members import Placed
 from controlplane_schemas.events.nodes import Leaver
 
 
+@lru_cache(1024)
+def _shared(shape: Shape) -> Shape:
+    """A long queue has few shapes, so it need not keep a copy for each job."""
+    return shape
+
+
 def shape_of(spec: JobSpec) -> Shape:
-    return Shape(
+    shape = Shape(
         tasks=sum(program["tasks"] for program in spec["programs"]),
         cpus_per_task=spec.get("cpus_per_task", 1),
         nodes=spec.get("nodes"),
@@ -30,6 +37,7 @@ def shape_of(spec: JobSpec) -> Shape:
         constraint=tuple(frozenset(choice.split("|")) for choice in spec.get("constraint", ())),
         reservation=spec.get("reservation"),
     )
+    return _shared(shape)
 
 
 @dataclass(eq=False, slots=True)

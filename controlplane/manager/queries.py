@@ -148,7 +148,10 @@ class Queries:
         }
 
     def _list_jobs(self, user: str, request: ListJobs, _: bool) -> JobPage:
-        rows, after = self._store.jobs({**request, "owner": user} if request.get("own") else request, _PAGE_ROWS)
+        rows, after = self._store.jobs(
+            {**request, "owner": user} if request.get("own") else request,
+            min(request.get("limit", _PAGE_ROWS), _PAGE_ROWS),
+        )
         jobs = _page((self._view(user, row) for row in rows), lambda job: 70 * len(job["nodes"]) + len(job["message"]))
         after = jobs[-1]["id"] if len(jobs) < len(rows) else after
         return {"type": "reply.jobs", "to": request["id"], "jobs": jobs, "after": after or 0, "more": after is not None}

@@ -211,7 +211,7 @@ class FairQueue(Queue):
             order = group.order(self.pool.total)
             for account in group.foremost(None):
                 sooner = (order, account.rank) < (own.group.order(self.pool.total), own.rank)
-                line = account.line[: most + 1 if group.priority < own.group.priority else position + sooner]
+                line = account.line[: most + 1][: None if group.priority < own.group.priority else position + sooner]
                 ahead += [((group.priority, at, order, account.rank), each) for at, each in enumerate(line)]
                 if len(ahead) > most:
                     return None

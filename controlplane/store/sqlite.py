@@ -78,6 +78,12 @@ def _table(name: str, key: tuple[str, ...]) -> str:
     return f"CREATE TABLE {name} ({columns}, row TEXT NOT NULL, PRIMARY KEY ({', '.join(key)})){clustered}"
 
 
+def _decoded(rows: Iterable[str]) -> list[Any]:
+    """In one go, which is faster, and lets the rows share their keys in memory."""
+    decoded: list[Any] = json.loads(f"[{','.join(rows)}]")
+    return decoded
+
+
 class Store:
     def __init__(self, path: str) -> None:
         try:
@@ -135,7 +141,7 @@ class Store:
                 db.executemany(_PUT[table], rows)
 
     def _rows(self, clause: str, *values: object) -> list[Any]:
-        return [json.loads(row) for (row,) in self._db.execute(f"SELECT row FROM {clause}", values)]
+        return _decoded(row for (row,) in self._db.execute(f"SELECT row FROM {clause}", values))
 
     def _row(self, clause: str, *values: object) -> Any:
         return next(iter(self._rows(clause, *values)), None)
@@ -198,7 +204,9 @@ class Store:
 
     def live_jobs(self) -> Iterator[tuple[JobRow, SpecRow]]:
         query = f"SELECT row, (SELECT row FROM specs WHERE specs.job = jobs.job) FROM jobs WHERE {_LIVE} ORDER BY job"
-        return ((json.loads(job), json.loads(spec)) for job, spec in self._db.execute(query))
+        cursor = self._db.execute(query)
+        while batch := cursor.fetchmany(1000):
+            yield from zip(*map(_decoded, zip(*batch, strict=True)), strict=True)
 
     def spec(self, job: int) -> SpecRow:
         row: SpecRow = self._row("specs WHERE job = ?", job)

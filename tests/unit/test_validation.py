@@ -111,3 +111,17 @@ def test_any_json_is_either_refused_or_fit_to_be_sent_on(data):
 @pytest.mark.parametrize(("given_id", "found"), [("a-1", "a-1"), ("a.b", None), ("", None), (7, None)])
 def test_only_a_well_formed_id_is_echoed(given_id, found):
     assert request_id({"id": given_id}) == found
+
+
+@pytest.mark.parametrize("odd", [{"launch": True}, {"launch": -1}, {"state": "gone"}, {"elapsed": 1, "new": 1}, {}])
+def test_a_long_list_is_judged_as_a_short_one_is(odd):
+    def verdict(count):
+        good = {"launch": 1, "state": "ended", "elapsed": 1.0}
+        reports = [good] * count + [{**good, **odd} if odd else {"state": "ended"}]
+        event = {"type": "node.report", "node": "n", "session": "s", "seq": 1, "applied": 0, "reports": reports}
+        try:
+            return repr(validated(event, routes.REPORTS)["reports"][-1])
+        except InvalidEvent as fault:
+            return str(fault).replace(f"reports.{count}.", "")
+
+    assert verdict(50) == verdict(1)

@@ -1,6 +1,22 @@
-"""Keeps the buffers of bulk output from being mapped and faulted in anew for each message."""
+"""Keeps memory management from costing more than the work."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
 
 
 def keep_large_blocks() -> None:
     """Once glibc has freed a mapped block, it serves all smaller ones from its heap. This doubles the output rate."""
     bytes(16 << 20)
+
+
+@contextlib.contextmanager
+def long_lived() -> Iterator[None]:
+    """For building much that stays. The collector would scan it again and again, and find nothing."""
+    gc.unfreeze()  # What the last such block built may be garbage by now.
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -139,6 +139,8 @@ class Show(Request, Target):
 class ListJobs(Request):
     type: Literal["job.list"]
     after: NotRequired[Natural]
+    limit: NotRequired[Annotated[int, Between(1, limits.MAX_INTEGER)]]
+    """A page may have fewer."""
     ended: NotRequired[bool]
     """Include jobs that have ended."""
     own: NotRequired[bool]
