@@ -91,11 +91,15 @@ class MemoryBus:
             raise self._failure
         self._broker.declared = True
 
+    async def claim(self, queue: str) -> bool:
+        self._check()
+        return self._broker.queues.setdefault(queue, _Queue(self, lambda _: None)).holder is self
+
     async def consume(
         self, queue: str, bindings: Sequence[tuple[str, str]], deliver: Callable[[Message], None]
     ) -> None:
         broker = self._broker
-        if queue in broker.queues:
+        if queue in broker.queues and broker.queues[queue].holder is not self:
             self._fail(QueueTaken(f"another connection holds {queue}"))
         self._check()
         held = broker.queues[queue] = _Queue(self, deliver)

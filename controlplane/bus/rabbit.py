@@ -16,6 +16,8 @@ from controlplane_schemas.bus import AccessRefused, BusError, Message, NotDeclar
 from controlplane_schemas.limits import MIB
 
 HEARTBEAT_SECONDS = 5
+LEADER_HEARTBEAT_SECONDS = 2
+"""The broker frees a frozen leader's lock after two to three times this."""
 _CONNECT_SECONDS = 10
 _CLOSE_SECONDS = 2
 _KEYS_A_MESSAGE = 400  # The CC header must fit in one 128 KiB frame.
@@ -61,11 +63,12 @@ class _Reader:
 class RabbitBus:
     """Any channel's failure ends the whole connection, and with it every queue and lock that it held."""
 
-    def __init__(self, address: BrokerAddress) -> None:
+    def __init__(self, address: BrokerAddress, heartbeat: int) -> None:
         self.account = address.account
         self.blocked: str | None = None
         self.on_returned: Callable[[Message], None] = lambda _: None
         self._address = address
+        self._heartbeat = heartbeat
         self._loop = asyncio.get_running_loop()
         self._failure: BusError | None = None
         self._closed = asyncio.Event()
@@ -77,8 +80,8 @@ class RabbitBus:
         self._plain = pika.BasicProperties(user_id=self.account)
 
     @classmethod
-    async def connect(cls, address: BrokerAddress) -> "RabbitBus":
-        bus = cls(address)
+    async def connect(cls, address: BrokerAddress, heartbeat: int = HEARTBEAT_SECONDS) -> "RabbitBus":
+        bus = cls(address, heartbeat)
         try:
             await bus._call(bus._open)
             bus._connection.add_on_connection_blocked_callback(bus._on_alarm)
@@ -104,7 +107,7 @@ class RabbitBus:
             virtual_host=address.vhost,
             credentials=pika.PlainCredentials(address.account, address.password),
             ssl_options=pika.SSLOptions(address.tls_context(), address.host) if address.tls else None,
-            heartbeat=HEARTBEAT_SECONDS,
+            heartbeat=self._heartbeat,
             stack_timeout=_CONNECT_SECONDS,
         )
         self._connection = AsyncioConnection(parameters, opened, self._on_open_error, self._on_closed, self._loop)
@@ -179,6 +182,21 @@ class RabbitBus:
         for name, arguments in ((routes.JOURNAL, _JOURNAL_ARGUMENTS), (routes.DEAD, _DEAD_ARGUMENTS)):
             await self._ask(channel.queue_declare, name, durable=True, arguments=arguments)
             await self._ask(channel.queue_bind, name, name, "#")
+
+    async def claim(self, queue: str) -> bool:
+        channel = await self._call(lambda done: self._connection.channel(on_open_callback=done))
+
+        def declare(done: Callable[[Any], None]) -> None:
+            def closed(_: Any, error: BaseException) -> None:
+                if getattr(error, "reply_code", None) == pika.spec.RESOURCE_LOCKED:
+                    done(False)
+                else:
+                    self._on_channel_closed(channel, error)
+
+            channel.add_on_close_callback(closed)
+            channel.queue_declare(queue, exclusive=True, callback=lambda _: (done(True), channel.close()))
+
+        return bool(await self._call(declare))
 
     async def consume(
         self, queue: str, bindings: Sequence[tuple[str, str]], deliver: Callable[[Message], None]

@@ -29,6 +29,8 @@ COMMANDS = {
     "resume": ("admin", "give drained nodes work again"),
     "reservation": ("admin", "set nodes aside for some users"),
     "log-level": ("admin", "read or set a component's log level"),
+    "backup": ("backup", "copy the running cluster's store to a file"),
+    "restore": ("backup", "make such a copy this machine's store"),
     "status": ("cluster", "sum up the cluster"),
     "events": ("cluster", "print the cluster's events"),
     "serve": ("serve", "run the manager, the device controller or a gateway"),

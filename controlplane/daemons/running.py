@@ -26,16 +26,16 @@ class Component(Protocol):
     def stop(self) -> None: ...
 
 
-def rabbit(broker: str | None, command: str) -> tuple[Connect, BrokerAddress]:
+def rabbit(broker: str | None, command: str, leads: bool = False) -> tuple[Connect, BrokerAddress]:
     if broker is None or broker.startswith("unix:"):
         raise UsageError(
             f"`cplane {command}` needs RabbitMQ: give --broker amqp://... or set CPLANE_BROKER\n"
             "for a cluster on this machine alone, use `cplane local start`"
         )
-    from controlplane.bus.rabbit import RabbitBus
+    from controlplane.bus.rabbit import HEARTBEAT_SECONDS, LEADER_HEARTBEAT_SECONDS, RabbitBus
 
     address = parse_address(broker)
-    return partial(RabbitBus.connect, address), address
+    return partial(RabbitBus.connect, address, LEADER_HEARTBEAT_SECONDS if leads else HEARTBEAT_SECONDS), address
 
 
 def default_node_name() -> str:

@@ -69,7 +69,7 @@ def _gateway(connect: Connect, path: str | None) -> Gateway:
 
 
 def serve(broker: str | None, options: ServeOptions) -> None:
-    connect, address = rabbit(broker, "serve")
+    connect, address = rabbit(broker, "serve", leads=True)
 
     async def main() -> None:
         components: list[Component] = []

@@ -9,7 +9,7 @@ from controlplane.store.sqlite import EncodedChange, Position, Store
 from controlplane_agents.runtime.connection import Fatal
 from controlplane_schemas import routes, wire
 from controlplane_schemas.bus import Bus
-from controlplane_schemas.events.system import JournalEntry
+from controlplane_schemas.events.journal import JournalEntry
 from controlplane_schemas.limits import MIB
 from controlplane_schemas.validation import validated
 
@@ -58,6 +58,7 @@ class Journal:
                 "term": position.term,
                 "epoch": position.epoch,
                 "seq": position.seq,
+                "after": None,
                 "piece": piece,
                 "pieces": len(starts),
                 "data": data[start : start + _PIECE_BYTES],

@@ -42,6 +42,9 @@ class Bus(Protocol):
     async def declare(self) -> None:
         """Create the exchanges, the journal and the dead-letter queue."""
 
+    async def claim(self, queue: str) -> bool:
+        """Take `queue` if no other connection holds it. Unlike in `consume`, a failure leaves this one open."""
+
     async def consume(
         self, queue: str, bindings: Sequence[tuple[str, str]], deliver: Callable[[Message], None]
     ) -> None:

@@ -117,6 +117,8 @@ class Rerun(Command, Target):
     type: Literal["job.rerun"]
     failed: bool
     """Only what did not complete."""
+    force: NotRequired[bool]
+    """Even if a lost task may still be alive."""
 
 
 class Accepted(Reply):

@@ -50,7 +50,7 @@ class KeeperOrders(TypedDict):
     type: Literal["keeper.orders"]
     settings: NotRequired[KeeperSettings]
     """They come first on each link."""
-    pulse: NotRequired[bool]
+    heard: NotRequired[float]
     """The manager has just been heard."""
     expire_output: NotRequired[Seconds]
     """Remove the output of allocations that ended longer ago than this."""

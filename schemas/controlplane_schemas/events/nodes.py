@@ -135,6 +135,11 @@ class PartReport(TypedDict):
     """Where the allocation's spool on this node ends: 0 if absent, and null if that is not known."""
 
 
+class FromManager(TypedDict):
+    cluster: Token
+    epoch: Natural
+
+
 class Hello(TypedDict):
     type: Literal["node.hello"]
     node: NodeName
@@ -145,6 +150,9 @@ class Hello(TypedDict):
     """Changes whenever the node may have forgotten a launch that it was given."""
     cluster: Token | None
     """The cluster that the held launches belong to."""
+    served: NotRequired[FromManager]
+    """The last leader that it took orders from."""
+    clock: NotRequired[float]
     cpus: CpuCount
     memory_mib: NotRequired[Mebibytes]
     gpus: NotRequired[GpuCount]
@@ -163,16 +171,13 @@ class Report(TypedDict):
     seq: Natural
     applied: Natural
     """The number of the last orders taken."""
+    clock: NotRequired[float]
+    """The node's monotonic clock, for the manager to send back."""
     reports: NotRequired[list[PartReport]]
     invalid: NotRequired[Natural]
     leaving: NotRequired[bool]
     log_level: NotRequired[LogLevel]
     """Absent for info."""
-
-
-class FromManager(TypedDict):
-    cluster: Token
-    epoch: Natural
 
 
 class Welcome(FromManager):
@@ -203,6 +208,8 @@ class Orders(FromManager):
     type: Literal["node.orders"]
     session: Token
     seq: Natural
+    heard: NotRequired[float]
+    """The `clock` of the node's latest report. Lifelines count from it, so no delay of these orders extends them."""
     work: NotRequired[Work]
     directives: NotRequired[list[Directive]]
     forget: NotRequired[list[int]]

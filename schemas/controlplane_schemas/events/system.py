@@ -1,4 +1,4 @@
-"""The cluster as a whole: its nodes, its health, its public events and its journal."""
+"""The cluster as a whole: its nodes, its health and its public events."""
 
 from typing import Annotated, Literal, NotRequired, TypedDict
 
@@ -16,6 +16,7 @@ from controlplane_schemas.events.fields import (
     Reply,
     Request,
     Seconds,
+    Sentence,
     Token,
 )
 
@@ -86,6 +87,8 @@ class ComponentHeartbeat(Request):
     role: Literal["leader", "standby", "serving"]
     log_level: LogLevel
     leaving: bool
+    has_led: NotRequired[bool]
+    trouble: NotRequired[Sentence]
 
 
 class AskLogLevel(Request):
@@ -234,23 +237,3 @@ class NoticePage(Reply):
     events: list[Notice]
     after: int
     more: bool
-
-
-class JournalMarker(TypedDict):
-    """A new leader's first message. Entries of any other term that follow it are void."""
-
-    type: Literal["journal.marker"]
-    term: Token
-
-
-class JournalEntry(TypedDict):
-    """One piece of an entry. The pieces' data, joined, is a JSON list of [table, key, row or null]."""
-
-    type: Literal["journal.entry"]
-    cluster: Token
-    term: Token
-    epoch: Natural
-    seq: Natural
-    piece: Natural
-    pieces: Natural
-    data: bytes
