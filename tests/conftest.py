@@ -16,11 +16,35 @@ settings.register_profile("thorough", settings.get_profile("quick"), derandomize
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-faults", action="store_true", help="add the slow fault tests; the partition needs root")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow_fault: runs only with --all-faults")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all-faults"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow_fault")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow_fault")]
+
+
 @pytest.fixture(scope="session")
 def broker(tmp_path_factory):
     """Shared by all tests. One that stops or crashes its broker makes a PrivateBroker of its own."""
     if url := os.environ.get("CPLANE_TEST_BROKER"):
         yield Broker(url)
+    else:
+        with PrivateBroker(tmp_path_factory.mktemp("rabbitmq")) as private:
+            yield private
+
+
+@pytest.fixture(scope="session")
+def private_broker(broker, tmp_path_factory):
+    """For a test that needs rabbitmqctl, and leaves the broker as it found it."""
+    if isinstance(broker, PrivateBroker):
+        yield broker
     else:
         with PrivateBroker(tmp_path_factory.mktemp("rabbitmq")) as private:
             yield private

@@ -24,6 +24,10 @@ ACCOUNTS = ("alice", "bob", "node.n1", "node.n2")
 _BOOT_SECONDS = 90
 _STOP_SECONDS = 30
 _PORTS = 8  # AMQP, epmd, the node's distribution port, and the rest for rabbitmqctl.
+_LIMITS = {
+    "disk": ("set_disk_free_limit", "1000000GB", "50MB"),
+    "memory": ("set_vm_memory_high_watermark", "0", "0.4"),
+}
 
 
 def require(condition, what):
@@ -42,10 +46,14 @@ def wait_until(condition, what, seconds=10):
     return value
 
 
-def server_folder():
-    """Where rabbitmq-server is, or None. Debian's copy on PATH is a wrapper that switches user, so it comes last."""
-    found = shutil.which("rabbitmq-server", path=f"/usr/lib/rabbitmq/bin:{os.environ.get('PATH', os.defpath)}")
-    return Path(found).parent if found else None
+def server_path():
+    """A PATH for RabbitMQ and its Erlang. CPLANE_TEST_RABBITMQ names an installation's folder, such as conda's."""
+    usual = os.environ.get("PATH", os.defpath)
+    if prefix := os.environ.get("CPLANE_TEST_RABBITMQ"):
+        chosen = ":".join(os.path.abspath(f"{prefix}/{each}") for each in ("lib/rabbitmq/sbin", "sbin", "bin"))
+        assert shutil.which("rabbitmq-server", path=chosen), f"CPLANE_TEST_RABBITMQ: no RabbitMQ in {prefix}"
+        return f"{chosen}:{usual}"
+    return f"/usr/lib/rabbitmq/bin:{usual}"  # Debian's copy on PATH is a wrapper that switches user.
 
 
 class Broker:
@@ -109,23 +117,28 @@ class Broker:
 class PrivateBroker(Broker):
     """A node of the test's own. It keeps its ports and its data from one `start` to the next."""
 
-    def __init__(self, folder):
-        programs = server_folder()
+    def __init__(self, folder, host="127.0.0.1", epmd_port=None):
+        """The nodes of a cluster share an `epmd_port`, on which somebody else runs epmd."""
+        programs = shutil.which("rabbitmq-server", path=server_path())
         require(programs, "RabbitMQ: `apt install rabbitmq-server`, or set CPLANE_TEST_BROKER")
         self.folder = Path(folder)
-        self.port = _free_ports(_PORTS)
-        super().__init__(f"amqp://guest:guest@127.0.0.1:{self.port}/%2F")
+        self.port = free_ports(_PORTS)
+        self.address = f"{host}:{self.port}"
+        self.name = f"test{self.port}@localhost"
+        self.settings = {"listeners.tcp.default": self.address, "loopback_users": "none"}
+        super().__init__(f"amqp://guest:guest@{self.address}/%2F")
+        self._runs_epmd = epmd_port is None
         self._passwords = {name: name for name in ("guest", *ACCOUNTS)}
         self._server = self._epmd = None
         self._environment = {
-            "PATH": f"{programs}:{os.environ.get('PATH', os.defpath)}",
+            "PATH": server_path(),
             "HOME": str(self.folder),  # For the Erlang cookie.
             "LANG": "C.UTF-8",
             # Without this, Erlang would start an epmd of its own that outlives the node.
             "ERL_AFLAGS": "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
             "ERL_CRASH_DUMP_SECONDS": "0",
-            "ERL_EPMD_PORT": str(self.port + 1),
-            "RABBITMQ_NODENAME": f"test{self.port}@localhost",
+            "ERL_EPMD_PORT": str(epmd_port or self.port + 1),
+            "RABBITMQ_NODENAME": self.name,
             "RABBITMQ_DIST_PORT": str(self.port + 2),
             "RABBITMQ_CTL_DIST_PORT_MIN": str(self.port + 3),
             "RABBITMQ_CTL_DIST_PORT_MAX": str(self.port + _PORTS - 1),
@@ -150,12 +163,15 @@ class PrivateBroker(Broker):
         assert self._server is None, "it is already running"
         self._configure()
         try:
-            self._epmd = self._spawn("epmd", "-address", "127.0.0.1", "-port", str(self.port + 1))
+            self._epmd = self.spawn_epmd() if self._runs_epmd else None
             self._server = self._spawn("rabbitmq-server")
             wait_until(self._is_ready, "RabbitMQ to boot", _BOOT_SECONDS)
         except BaseException:
             self.kill()
             raise
+
+    def spawn_epmd(self):
+        return self._spawn("epmd", "-address", "127.0.0.1", "-port", self._environment["ERL_EPMD_PORT"])
 
     def stop(self):
         """Shut down cleanly."""
@@ -164,6 +180,32 @@ class PrivateBroker(Broker):
     def kill(self):
         """Crash, as with kill -9."""
         self._end(gently=False)
+
+    def wipe(self):
+        """Crash, and lose the disk."""
+        self.kill()
+        shutil.rmtree(self.folder / "data")
+
+    def send_signal(self, number):
+        for process in (root := psutil.Process(self._server.pid), *root.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    @contextlib.contextmanager
+    def alarm(self, resource):
+        """A real one, from a limit on "disk" or "memory" that no machine meets."""
+        command, impossible, usual = _LIMITS[resource]
+        self.ctl(command, impossible)
+        try:
+            wait_until(lambda: resource in self.ctl("eval", "rabbit_alarm:get_alarms()."), "the alarm", 30)
+            yield
+        finally:
+            self.ctl(command, usual)
+
+    def queues(self, *columns):
+        """By name."""
+        rows = json.loads(self.ctl("list_queues", "name", *columns, "--formatter", "json"))
+        return {row["name"]: row for row in rows}
 
     def ctl(self, *arguments):
         """The output of rabbitmqctl. A call takes about a second."""
@@ -189,11 +231,10 @@ class PrivateBroker(Broker):
             "users": [{"name": name, "password": word, "tags": ""} for name, word in self._passwords.items()],
             "permissions": [{"user": name, "vhost": "/", **everything} for name in self._passwords],
         }
+        settings = {**self.settings, "load_definitions": self.folder / "definitions.json"}
         files = {
             "definitions.json": json.dumps(definitions),
-            "rabbitmq.conf": (
-                f"listeners.tcp.default = 127.0.0.1:{self.port}\nload_definitions = {self.folder}/definitions.json\n"
-            ),
+            "rabbitmq.conf": "".join(f"{name} = {value}\n" for name, value in settings.items()),
             "plugins": "[].\n",
             "env.conf": "",
         }
@@ -242,7 +283,7 @@ def _is_alive(process):
         return False
 
 
-def _free_ports(count):
+def free_ports(count):
     """The first of `count` free ports, below the range from which the kernel serves outgoing connections."""
     for _ in range(100):
         first = random.SystemRandom().randrange(10_000, 20_000, count)

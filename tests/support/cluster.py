@@ -89,7 +89,7 @@ class Cluster:
                 arguments = process.cmdline()
                 variables = process.environ()
                 from_client = variables.get(_MARK) == os.environ[_MARK] and "CPLANE_TASK" in variables
-                mine = from_client or variables.get("CPLANE_HOME") == str(self.home)
+                mine = from_client or Path(variables.get("CPLANE_HOME", "")).is_relative_to(self.home)
                 mine = mine or any(word.startswith(f"{self.home}/") for word in arguments)
                 if mine and set(words) <= set(arguments) and process.pid != os.getpid() and is_running(process.pid):
                     found.append(process)
