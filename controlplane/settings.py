@@ -14,7 +14,7 @@ _LARGEST_FILE = 65536
 
 class Settings(NamedTuple):
     broker: str | None
-    """None for the embedded cluster."""
+    """One address or a list of them, as text. None for the embedded cluster."""
     patience: float
     routing: str | None
 
@@ -44,7 +44,10 @@ def load(broker: str | None = None) -> Settings:
     values.update((key, value) for key in _KEYS if (value := os.environ.get(f"CPLANE_{key.upper()}", "").strip()))
     patience = parse_time(values["patience"]) if "patience" in values else DEFAULT_PATIENCE_SECONDS
     routing = parse_routing(values["routing"]) if "routing" in values else None
-    return Settings((broker or values.get("broker", "")).strip() or None, patience or float("inf"), routing)
+    broker = (broker or values.get("broker", "")).strip()
+    if broker.startswith("unix:") and any(mark in broker for mark in ("://", ";unix:", ",unix:")):
+        raise UsageError("a gateway's socket cannot be one of a list; give unix:PATH alone, or only amqp:// URLs")
+    return Settings(broker or None, patience or float("inf"), routing)
 
 
 def read_file(path: str) -> dict[str, str]:
@@ -76,6 +79,8 @@ def _checked(table: dict[str, Any]) -> dict[str, str]:
             raise ValueError(f"there is no setting {written[:40]!r}; there are {', '.join(_KEYS)}")
         if key in values:
             raise ValueError(f"{key} is set twice")
+        if key == "broker" and isinstance(value, list) and all(isinstance(url, str) and url.strip() for url in value):
+            value = ";".join(url.strip() for url in value)
         if not isinstance(value, str) or not value.strip():
             raise ValueError(f"{key} must be text in quotes, and not empty")
         if key != "broker":

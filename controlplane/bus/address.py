@@ -1,5 +1,6 @@
 """Broker URLs, parsed once: kombu and pika read the same URL differently."""
 
+import re
 import ssl
 from typing import NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -7,7 +8,9 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from controlplane.errors import UsageError
 
 _DEFAULT_PORTS = {"amqp": 5672, "amqps": 5671}
-_FORM = "amqp://USER:PASSWORD@HOST:PORT/VHOST"
+_FORM = "amqp://USER:PASSWORD@HOST:PORT[,HOST:PORT]/VHOST"
+_BETWEEN_URLS = re.compile(r"[;,]\s*(?=amqps?://)", re.IGNORECASE)
+_AROUND_HOSTS = re.compile(r"([^/]*//(?:[^/?#]*@)?)([^/?#]*)(.*)", re.DOTALL)
 
 
 class BrokerAddress(NamedTuple):
@@ -30,7 +33,7 @@ class BrokerAddress(NamedTuple):
             raise UsageError(f"cannot load the broker's cacertfile {self.ca_file}: {error}") from None
 
     def unreachable(self, cause: object) -> str:
-        return f"cannot reach the broker at {self}: {cause}; check that RabbitMQ is running and the address is right"
+        return f"cannot reach the broker at {self}: {cause}"
 
     def refused_login(self) -> str:
         return f"the broker at {self} refused the user name or password of {self.account!r}; check the broker URL"
@@ -39,13 +42,32 @@ class BrokerAddress(NamedTuple):
         return f"the broker at {self} has no virtual host {self.vhost!r} that {self.account!r} may use"
 
 
+def parse_addresses(text: str) -> list[BrokerAddress]:
+    """The nodes of one broker: several hosts in a URL, several URLs, or both."""
+    addresses: list[BrokerAddress] = []
+    for url in _BETWEEN_URLS.split(text.strip().rstrip(";,")):
+        match = _AROUND_HOSTS.fullmatch(url.strip())
+        before, hosts, after = match.groups() if match else ("", "", "")
+        addresses += (_parse_one(f"{before}{host.strip()}{after}") for host in re.split("[;,]", hosts))
+    if len({(address.account, address.vhost) for address in addresses}) > 1:
+        raise UsageError("each of the broker's URLs must name the same account and the same virtual host")
+    return list(dict.fromkeys(addresses))
+
+
 def parse_address(url: str) -> BrokerAddress:
+    """The first, if there are several."""
+    return parse_addresses(url)[0]
+
+
+def _parse_one(url: str) -> BrokerAddress:
     # The URL is never echoed: it holds a password.
     try:
         parts = urlsplit(url)
         default_port = _DEFAULT_PORTS[parts.scheme]
         port = parts.port or default_port
         (parts.hostname or "").encode("idna")  # The resolver would raise this error later, as no OSError.
+        if parts.netloc.endswith(":"):  # As when unix:PATH is one of a list.
+            raise ValueError
     except (ValueError, KeyError):
         parts = None
     if parts is None or not parts.hostname or "@" in parts.path + parts.query + parts.fragment:

@@ -2,31 +2,64 @@
 
 import contextlib
 import os
+import socket
 import ssl
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import amqp
 import kombu
+from kombu.transport import pyamqp
 
 from controlplane.bus.address import BrokerAddress
 from controlplane.bus.bounce import bounces, by_key
-from controlplane.bus.line import LineDown, readable
+from controlplane.bus.line import ALARM, LineDown, readable
+from controlplane.bus.rotation import CONNECT_SECONDS, Rotation
 from controlplane.errors import Refused
 from controlplane_schemas import routes, wire
 from controlplane_schemas.validation import validated
 from controlplane_schemas.wire import Event, InvalidEvent
 
-_CONNECT_SECONDS = 10
+_SEND_SECONDS = 10
+_ANSWER_SECONDS = 5
+_PROBE = wire.to_json({"v": wire.VERSION, "events": []}).encode()
+_PROBE_KEY = "probe"  # No queue is bound to it.
+_PROBE_LASTS_SECONDS = 0.1
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 2}  # Nothing else tests a line that is blocked.
 _REST_OF_MESSAGE_SECONDS = 0.05
 _NOT_ALLOWED = 530
+
+
+class _Blocked(Exception):
+    """Ends the wait for an answer that an alarm holds back."""
+
+
+class _Connection(pyamqp.Connection):  # type: ignore[misc]
+    """py-amqp's own callback leaves out which alarm it is."""
+
+    alarm: str | None = None
+    is_probing = False
+
+    def on_inbound_method(self, channel: int, method: tuple[int, int], payload: bytes, content: Any) -> Any:
+        if method == amqp.spec.Connection.Unblocked:
+            self.alarm = None
+        elif method == amqp.spec.Connection.Blocked:
+            (self.alarm,), _ = amqp.serialization.loads("s", payload, 4)
+            if self.is_probing:
+                raise _Blocked
+        return super().on_inbound_method(channel, method, payload, content)
 
 
 class KombuLine:
     """It has no heartbeat, so that an idle Client keeps its connection. Silence is noticed by the session instead."""
 
-    def __init__(self, address: BrokerAddress) -> None:
+    def __init__(self, address: BrokerAddress, timeout: float = CONNECT_SECONDS) -> None:
+        self.on_fault: Callable[[], None] = lambda: None
         self._address = address
+        self._probe_due = 0.0
+        self._failed = False
         self._token = os.urandom(8).hex()
         self._replies: list[dict[str, Any]] = []
         self._producer: Any = None
@@ -43,13 +76,32 @@ class KombuLine:
             virtual_host=address.vhost,
             transport="pyamqp",
             ssl=tls,
-            connect_timeout=_CONNECT_SECONDS,
+            connect_timeout=timeout,
+            transport_options={"socket_settings": _KEEPALIVE},
         )
+        self._connection.transport.Connection = _Connection
         with self._translated():
             self._amqp = self._connection.transport.establish_connection()
         # Kept, because asking a dead py-amqp connection for its socket makes it connect again.
         self._socket = self._amqp.sock
+        self._socket.settimeout(_ANSWER_SECONDS)  # py-amqp's calls have no deadline of their own.
         self._descriptor: int = self._socket.fileno()
+
+    @classmethod
+    def open_any(cls, rotation: Rotation) -> "KombuLine":
+        failures: dict[BrokerAddress, Exception] = {}
+        for address, timeout in rotation.attempts():
+            try:
+                line = cls(address, timeout)
+            except (LineDown, Refused) as error:
+                failures[address] = error
+            else:
+                rotation.stay_with(address)
+                line.on_fault = partial(rotation.move_past, address)
+                return line
+        if any(isinstance(error, Refused) for error in failures.values()):
+            raise Refused("access_refused", rotation.explain(failures, refused=True))
+        raise LineDown(rotation.explain(failures, refused=False))
 
     @contextlib.contextmanager
     def _translated(self) -> Iterator[None]:
@@ -64,7 +116,15 @@ class KombuLine:
         except (OSError, amqp.AMQPError) as error:
             if getattr(error, "reply_code", None) == _NOT_ALLOWED:
                 raise Refused("access_refused", address.refused_vhost()) from None
-            raise LineDown(address.unreachable(getattr(error, "strerror", None) or error)) from None
+            raise self._down(getattr(error, "strerror", None) or error) from None
+
+    def _down(self, cause: object) -> LineDown:
+        self.abandon()
+        return LineDown(self._address.unreachable(cause))
+
+    def abandon(self) -> None:
+        self._failed = True
+        self.on_fault()
 
     def _subscribe(self) -> bool:
         account = self._address.account
@@ -95,7 +155,7 @@ class KombuLine:
 
     def _check_open(self) -> None:
         if not self._amqp.connected or self._socket.fileno() < 0:
-            raise LineDown(self._address.unreachable("the connection was closed"))
+            raise self._down("the connection was closed")
 
     def send(self, requests: Sequence[Event]) -> None:
         """Publishing also reads, so call `receive` before waiting on `fileno`."""
@@ -104,19 +164,38 @@ class KombuLine:
             if self._producer is None and not self._subscribe():
                 self._replies += bounces(list(requests))
                 return
+            if not self._amqp.alarm and time.monotonic() >= self._probe_due:
+                self._probe()
+            if alarm := self._amqp.alarm:
+                why = f"{ALARM} ({alarm})"
+                self._replies += (dict(wire.error_reply(each["id"], "unavailable", why)) for each in requests)
+                return
             for key, group in by_key(list(requests)).items():
                 for body in wire.encode(group):
-                    self._producer.publish(
-                        body,
-                        exchange=routes.COMMANDS,
-                        routing_key=key,
-                        mandatory=True,
-                        delivery_mode="transient",
-                        content_type="application/octet-stream",
-                        user_id=self._address.account,
-                        reply_to=self._token,
-                        timeout=_CONNECT_SECONDS,
-                    )
+                    self._publish(key, body, mandatory=True, reply_to=self._token)
+
+    def _probe(self) -> None:
+        """Only a publisher is told of an alarm, and a request would by then be in the broker's socket, past recall."""
+        self._amqp.is_probing = True
+        try:
+            with contextlib.suppress(_Blocked):
+                self._publish(_PROBE_KEY, _PROBE)
+                self._producer.channel.basic_qos(0, 0, False)  # It changes nothing, but has an answer.
+                self._probe_due = time.monotonic() + _PROBE_LASTS_SECONDS
+        finally:
+            self._amqp.is_probing = False
+
+    def _publish(self, key: str, body: bytes, **options: Any) -> None:
+        self._producer.publish(
+            body,
+            exchange=routes.COMMANDS,
+            routing_key=key,
+            delivery_mode="transient",
+            content_type="application/octet-stream",
+            user_id=self._address.account,
+            timeout=_SEND_SECONDS,
+            **options,
+        )
 
     def _has_input(self) -> bool:
         sock = self._socket
@@ -134,6 +213,7 @@ class KombuLine:
     def close(self) -> None:
         with contextlib.suppress(OSError, amqp.AMQPError, LineDown):
             self._check_open()
-            self._socket.settimeout(1)
-            self._amqp.close()
+            if not (self._failed or self._amqp.alarm):
+                self._socket.settimeout(1)
+                self._amqp.close()
         self._amqp.collect()

@@ -6,6 +6,9 @@ from typing import Any, Protocol
 
 from controlplane_schemas.wire import Event
 
+ALARM = "the broker has an alarm"
+"""Begins the `unavailable` reply that a line or a gateway gives in the broker's place."""
+
 
 class LineDown(Exception):
     """The connection failed or was lost. Another try may succeed."""
@@ -19,6 +22,9 @@ class Line(Protocol):
 
     def receive(self) -> list[dict[str, Any]]:
         """The valid replies that have arrived, without waiting. A request that reached nobody gets `unroutable`."""
+
+    def abandon(self) -> None:
+        """It has fallen silent, so the next line should lead elsewhere if it can."""
 
     def close(self) -> None: ...
 

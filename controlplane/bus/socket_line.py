@@ -61,5 +61,8 @@ class SocketLine:
             del received[:end]
         return replies
 
+    def abandon(self) -> None:
+        pass
+
     def close(self) -> None:
         self._socket.close()

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 from controlplane.bus.line import Line
 from controlplane.bus.socket_line import SocketLine
@@ -13,19 +13,21 @@ from controlplane.settings import Settings
 
 
 def new_session(settings: Settings, notify: Callable[[str], None]) -> Session:
-    return Session(partial(_open_line, settings.broker, notify), settings.patience, notify)
+    opener = cache(partial(_opener, settings.broker, notify))  # One for the session: it knows which node failed last.
+    return Session(lambda: opener()(), settings.patience, notify)
 
 
-def _open_line(broker: str | None, notify: Callable[[str], None]) -> Line:
+def _opener(broker: str | None, notify: Callable[[str], None]) -> Callable[[], Line]:
     if broker is None and "CPLANE_TASK" in os.environ:
         raise UsageError("inside a job, name the cluster with --broker: a job never starts an embedded cluster")
     if broker is None:
-        return embedded.connect_or_start(notify)
+        return partial(embedded.connect_or_start, notify)
     if broker.startswith("unix:"):
-        return SocketLine(broker.removeprefix("unix:"))
-    from controlplane.bus.address import parse_address
+        return partial(SocketLine, broker.removeprefix("unix:"))
+    from controlplane.bus.address import parse_addresses
+    from controlplane.bus.rotation import Rotation
 
-    address = parse_address(broker)
+    rotation = Rotation(parse_addresses(broker))
     from controlplane.bus.kombu_line import KombuLine
 
-    return KombuLine(address)
+    return partial(KombuLine.open_any, rotation)

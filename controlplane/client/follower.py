@@ -57,7 +57,7 @@ class Follower:
         """Both kinds, by element, oldest attempt first."""
         self._silent_nodes: set[str] = set()
         self._locating: Call | None = session.start(
-            {"type": "output.locate", **self._target}, FOREVER if attached else None
+            {"type": "output.locate", **self._target}, FOREVER if attached else None, outlasts_alarm=follow
         )
 
     @property
@@ -186,7 +186,7 @@ class Follower:
         request = {"type": "output.read", "node": reader.node, "owner": self.job.owner, "allocation": reader.allocation}
         how = {"hold": self.follows and not reader.ended, "paces": self._attached}
         reader.call = self._session.start(
-            {**request, **how, "offset": reader.offset, "limit": limit}, self._patience(reader)
+            {**request, **how, "offset": reader.offset, "limit": limit}, self._patience(reader), self.follows
         )
 
     def _hang_up(self, reader: _Reader) -> None:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
-from controlplane.bus.line import Line, LineDown, readable
+from controlplane.bus.line import ALARM, Line, LineDown, readable
 from controlplane.errors import ControlPlaneError, Refused, Unreachable
 from controlplane_schemas.timing import HOLD_SECONDS
 
@@ -38,9 +38,13 @@ _MAY_BE_HELD = (
     "topo.drive",
     "topo.watch",
     "topo.state",
+    "workload.add",
+    "workload.poll",
 )
 _ANSWER_SECONDS = 2.0
 _NOTICE_SECONDS = 1.0
+_ALARM_SECONDS = 0.5
+"""For how long an alarm is waited out, in case it is a passing one."""
 _SHORTEST_PAUSE = 0.02
 _LONGEST_PAUSE = 0.5
 _DEAD_LINE_SECONDS = 12.0
@@ -49,8 +53,11 @@ _WINDOW = 256
 
 
 class Call:
-    def __init__(self, request: dict[str, Any], patience: float) -> None:
+    def __init__(self, request: dict[str, Any], patience: float, outlasts_alarm: bool) -> None:
         self.request = request
+        self.outlasts_alarm = outlasts_alarm
+        self.alarm_since: float | None = None
+        self.hindered = 0.0
         self.reply: dict[str, Any] | None = None
         self.error: ControlPlaneError | None = None
         self.began = time.monotonic()
@@ -68,7 +75,16 @@ class Call:
 
     @property
     def deadline(self) -> float:
-        return self.give_up + (0.0 if self.obstacle else self.hold)
+        if self.alarm_since is None or self.give_up == FOREVER:
+            return self.give_up + (0.0 if self.obstacle else self.hold)
+        if self.outlasts_alarm:
+            return FOREVER
+        # A copy that is out could be applied until it expires, so nobody is told no before then.
+        return self.give_up if self.may_be_applied else min(self.give_up, self.alarm_since + _ALARM_SECONDS)
+
+    @property
+    def may_be_applied(self) -> bool:
+        return self.unanswered > 0 and self.request["type"] in _CHECK_WITH
 
     def result(self) -> dict[str, Any]:
         if self.reply is None:
@@ -79,12 +95,27 @@ class Call:
         self.began += seconds
         self.give_up += seconds
 
-    def hinder(self, obstacle: str, now: float) -> None:
-        self.obstacle, self.send_at = obstacle, now + self.pause
+    def hinder(self, obstacle: str, now: float, jitter: float) -> None:
+        self.note(obstacle, now)
+        self.hindered, self.send_at = now, now + self.pause * jitter
         self.pause = min(2 * self.pause, _LONGEST_PAUSE)
+
+    def note(self, obstacle: str | None, now: float) -> None:
+        if obstacle and obstacle.startswith(ALARM):
+            self.alarm_since = self.alarm_since or now
+        elif self.alarm_since is not None:
+            if self.outlasts_alarm:
+                self.postpone(now - max(self.began, self.alarm_since))
+            self.alarm_since = None
+        self.obstacle = obstacle
 
     def trouble(self) -> str:
         return self.obstacle or _silence(self.request)
+
+
+def _jitter() -> float:
+    """From a half to one. Importing `random` would slow every command."""
+    return 0.5 + os.urandom(1)[0] / 510
 
 
 def _silence(request: dict[str, Any]) -> str:
@@ -113,10 +144,12 @@ class Session:
         except LineDown as error:
             raise Unreachable(str(error)) from None
 
-    def start(self, request: dict[str, Any], patience: float | None = None) -> Call:
+    def start(self, request: dict[str, Any], patience: float | None = None, outlasts_alarm: bool = False) -> Call:
+        """A broker's alarm soon ends a call that has a limit, unless it `outlasts_alarm`: then its clock stops."""
         if not self._calls:
             self._discard_stale()
-        call = Call({**request, "id": next(self._ids)}, self.patience if patience is None else patience)
+        patience = self.patience if patience is None else patience
+        call = Call({**request, "id": next(self._ids)}, patience, outlasts_alarm or request["type"] == "job.wait")
         self._calls[call.request["id"]] = call
         return call
 
@@ -181,8 +214,9 @@ class Session:
             self.close()
             if not self._has_connected:
                 raise Unreachable(str(error)) from None
+            jitter = _jitter()
             for call in self._calls.values():
-                call.hinder(str(error), time.monotonic())
+                call.hinder(str(error), time.monotonic(), jitter)
         self._review(time.monotonic())
         return ready
 
@@ -194,10 +228,11 @@ class Session:
             call.postpone(min(away, now - call.began))
         if not due:
             return
-        if now - self._heard > _DEAD_LINE_SECONDS:
-            self.close()  # A connection can die without a word, as when the broker's machine loses power.
+        if self._line and now - self._heard > _DEAD_LINE_SECONDS:
+            self._line.abandon()  # A connection can die without a word, as when the broker's machine loses power.
+            self.close()
         if self._line is None:
-            self._line, self._has_connected = self._open_line(), True
+            self._line, self._has_connected = self._reopen(), True
             now = self._heard = time.monotonic()
         for call in due:
             call.unanswered += 1
@@ -206,26 +241,37 @@ class Session:
                 call.request["expires"] = time.time() + self._clock_offset + call.give_up - now
         self._line.send([call.request for call in due])
 
+    def _reopen(self) -> Line:
+        try:
+            return self._open_line()
+        except Refused as refusal:
+            if not self._has_connected:
+                raise
+            raise LineDown(str(refusal)) from None  # A broker that is being rebuilt lacks its accounts for a while.
+
     def _receive(self) -> bool:
         replies = self._line.receive() if self._line else []
+        jitter = _jitter() if replies else 1.0  # One for all, so that those sent together are repeated together.
         for reply in replies:
             self._heard = time.monotonic()
             if reply["to"] is None:
                 for each in list(self._calls.values()):
-                    self._take(each, reply)
+                    self._take(each, reply, jitter)
             elif call := self._calls.get(reply["to"]):
-                self._take(call, reply)
+                self._take(call, reply, jitter)
         return bool(replies)
 
-    def _take(self, call: Call, reply: dict[str, Any]) -> None:
+    def _take(self, call: Call, reply: dict[str, Any], jitter: float) -> None:
         code = reply.get("code")
         if code == "working":
+            call.note(None, time.monotonic())
             call.postpone(time.monotonic() - call.began)
-            call.send_at, call.obstacle = 0.0, None
+            call.send_at = 0.0
             return
         if code in ("unroutable", "unavailable", "expired"):
             call.unanswered = max(0, call.unanswered - 1)
-            call.hinder(reply["message"] if code == "unavailable" else _silence(call.request), time.monotonic())
+            obstacle = reply["message"] if code == "unavailable" else _silence(call.request)
+            call.hinder(obstacle, time.monotonic(), jitter)
             if "time" in reply:
                 self._clock_offset = reply["time"] - time.time()
             return
@@ -239,6 +285,8 @@ class Session:
     def _review(self, now: float) -> None:
         self._reviewed = now
         for call in list(self._calls.values()):
+            if call.alarm_since is not None and now - call.hindered > _LONGEST_PAUSE + _ANSWER_SECONDS:
+                call.note(None, now)  # The last copy was not turned back, so the alarm is over.
             if now >= call.deadline:
                 call.error = self.unreachable(call)
                 self.drop(call)
@@ -246,7 +294,7 @@ class Session:
                 trouble = call.trouble()
                 if trouble not in self._told:
                     self._told.add(trouble)
-                    left = "" if call.give_up == FOREVER else f" for {call.give_up - now:.0f} s"
+                    left = "" if call.deadline == FOREVER else f" for {call.give_up - now:.0f} s"
                     self.notify(f"{trouble}; trying again{left}")
 
     @staticmethod
@@ -254,8 +302,10 @@ class Session:
         message = call.trouble()
         if message.startswith("no ") and message.endswith(" answers"):
             message += "; start one with `cplane serve`"
+        elif message.startswith(ALARM):
+            message += "; it takes nothing in until more of that is free on its machine"
         check = _CHECK_WITH.get(call.request["type"])
-        if check and call.unanswered:
+        if call.may_be_applied:
             return Unreachable(f"{message}\nthe command may have been applied; check with `{check}`", True)
         return Unreachable(f"{message}\nthe command was not applied" if check else message)
 

@@ -59,18 +59,28 @@ class JobOptions(TypedDict, total=False):
     """More programs in the same launch, each with its number of tasks."""
 
 
+def _logins(broker: str | None) -> set[str]:
+    """The USER:PASSWORD of each URL in a list."""
+    return {login for url in (broker or "").split("://")[1:] if ":" in (login := url.rpartition("@")[0])}
+
+
+def _without(login: str, environment: dict[str, str]) -> dict[str, str]:
+    """Under any name, a variable that holds a URL with this login, or just its password, stays here."""
+    from urllib.parse import unquote
+
+    account, _, password = login.partition(":")
+    bare = {password, unquote(password)} - {account, ""}  # As with guest:guest, a user's name is no secret.
+    return {name: value for name, value in environment.items() if f"{login}@" not in value and value not in bare}
+
+
 class Origin:
     """What jobs take from the process that submits them, as it is at one moment."""
 
     def __init__(self, settings: Settings) -> None:
-        self.routing, broker = settings.routing, settings.broker
-        # Under any name, a variable that holds the broker's URL stays here.
-        secret = broker.partition("://")[2].rpartition("@")[0] + "@" if broker and "@" in broker else "\0"
-        self.environment = {
-            name: value
-            for name, value in os.environ.items()
-            if name and name != "CPLANE_BROKER" and secret not in value
-        }
+        self.routing = settings.routing
+        self.environment = {name: value for name, value in os.environ.items() if name and name != "CPLANE_BROKER"}
+        for login in _logins(settings.broker) | _logins(os.environ.get("CPLANE_BROKER")):
+            self.environment = _without(login, self.environment)
         self.environment_size = len(to_json(self.environment))
         with open("/proc/self/status", "rb") as status:  # os.umask would change it for other threads.
             self.umask = int(status.read().partition(b"Umask:")[2].split(maxsplit=1)[0], 8)

@@ -11,7 +11,8 @@ from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from typing import Any, Protocol
 
-from controlplane.bus.address import BrokerAddress, parse_address
+from controlplane.bus.address import BrokerAddress, parse_addresses
+from controlplane.bus.rotation import Rotation
 from controlplane.errors import ControlPlaneError, UsageError
 from controlplane.store.sqlite import StoreError
 from controlplane_agents.runtime import log
@@ -34,8 +35,9 @@ def rabbit(broker: str | None, command: str, leads: bool = False) -> tuple[Conne
         )
     from controlplane.bus.rabbit import HEARTBEAT_SECONDS, LEADER_HEARTBEAT_SECONDS, RabbitBus
 
-    address = parse_address(broker)
-    return partial(RabbitBus.connect, address, LEADER_HEARTBEAT_SECONDS if leads else HEARTBEAT_SECONDS), address
+    addresses = parse_addresses(broker)
+    heartbeat = LEADER_HEARTBEAT_SECONDS if leads else HEARTBEAT_SECONDS
+    return partial(RabbitBus.connect_any, Rotation(addresses), heartbeat), addresses[0]
 
 
 def default_node_name() -> str:

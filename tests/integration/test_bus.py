@@ -158,6 +158,41 @@ def test_a_queue_has_one_holder_until_that_one_closes(network):
     network.run(scenario())
 
 
+def test_a_claim_that_fails_leaves_the_connection_open_to_try_again(network):
+    async def scenario():
+        first, second = await declared(network), await network.connect()
+        assert [await bus.claim("cplane.t") for bus in (first, first, second, second)] == [True, True, False, False]
+        other = await listen(second, "cplane.u", (ORDERS, "k"))
+        held = await listen(first, "cplane.t", (ORDERS, "k"))
+        second.publish(ORDERS, ["k"], b"end")
+        assert await bodies_before_end(other) == await bodies_before_end(held) == []
+        assert not await first.claim("cplane.u")
+        await first.close()
+        while not await second.claim("cplane.t"):
+            pass
+        with pytest.raises(QueueTaken):
+            await listen(await network.connect(), "cplane.t")
+
+    network.run(scenario())
+
+
+def test_of_many_who_claim_at_once_one_wins(network):
+    async def scenario():
+        buses = [await declared(network) for _ in range(5)]
+        return await asyncio.gather(*(bus.claim("cplane.t") for bus in buses))
+
+    assert sorted(network.run(scenario())) == [False] * 4 + [True]
+
+
+def test_appends_may_overlap(network):
+    async def scenario():
+        bus = await declared(network)
+        await asyncio.gather(*(bus.append(b"%d" % number) for number in range(100)))
+        return await take(bus, 0, 100)
+
+    assert network.run(scenario()) == [(number, b"%d" % number) for number in range(100)]
+
+
 @pytest.mark.parametrize("action", ["consume", "append", "read", "publish"])
 def test_use_before_any_manager_has_run_ends_with_not_declared(network, action):
     async def publish(bus):
@@ -231,7 +266,8 @@ def test_closing_wakes_all_who_wait_and_refuses_further_use(network):
         await bus.close()
         assert "closed" in str(await waiting)
         bus.publish(ORDERS, ["k"], b"dropped quietly")
-        for refused in (reading, bus.append(b""), bus.read(0), bus.declare(), listen(bus, "cplane.u")):
+        uses = (bus.append(b""), bus.read(0), bus.declare(), bus.claim("cplane.u"), listen(bus, "cplane.u"))
+        for refused in (reading, *uses):
             with pytest.raises(BusError):
                 await refused
 
@@ -249,6 +285,16 @@ def test_losing_the_journal_ends_the_writers_connection(rabbit, broker):
         assert await bus.wait_closed() is raised.value
 
     rabbit.run(scenario())
+
+
+def test_the_classic_dead_letter_queue_of_an_earlier_release_is_no_obstacle(rabbit, broker):
+    with broker.channel() as channel:
+        channel.queue_declare(routes.DEAD, durable=True, auto_delete=False, arguments={"x-max-length": 1000})
+
+    async def scenario():
+        return await (await declared(rabbit)).claim("cplane.t")
+
+    assert rabbit.run(scenario())
 
 
 def refusals(url):

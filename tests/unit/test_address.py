@@ -1,10 +1,13 @@
+import types
 from urllib.parse import quote
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from controlplane.bus.address import parse_address
+from controlplane.bus import rotation as rotations
+from controlplane.bus.address import parse_address, parse_addresses
+from controlplane.bus.rotation import Rotation
 from controlplane.errors import UsageError
 
 
@@ -44,12 +47,47 @@ def test_any_account_password_and_virtual_host_can_be_percent_encoded(account, p
         "amqp://al:12#secret@head",
         "amqp://al:secret@head?heartbeat=1",
         "amqp://al:secret@head?verify",
+        "amqp://al:secret@a,,b",
+        "amqp://al:secret@a,b:port",
+        "amqp://al:secret@a;amqp://b",
+        "amqp://al:secret@a;amqp://bo:secret@b",
+        "amqp://al:secret@a/one;amqp://al:secret@b/two",
+        "amqp://al:secret@a;http://al:secret@b",
+        "amqp://al:secret@a;unix:/run/socket",
+        "amqp://al:secret,a",
     ],
 )
 def test_a_bad_url_is_refused_without_being_echoed(url):
     with pytest.raises(UsageError) as raised:
         parse_address(url)
     assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "amqp://al:p,w;@a,b:5673,[::1]/lab",
+        "amqp://al:p,w;@a, b:5673;[::1],a/lab",
+        "amqp://al:p,w;@a/lab;amqp://al:p,w;@b:5673/lab,amqp://al:p,w;@[::1]/lab",
+        " amqp://al:p,w;@a,b:5673/lab ;\n AMQP://al:p,w;@[::1]/lab; ",
+    ],
+)
+def test_a_list_is_several_hosts_or_several_urls(text):
+    addresses = parse_addresses(text)
+    assert [address[:2] for address in addresses] == [("a", 5672), ("b", 5673), ("::1", 5672)]
+    assert {address[2:5] for address in addresses} == {("al", "p,w;", "lab")}
+
+
+def test_each_address_gets_a_short_try_before_any_silent_one_gets_a_long_one(monkeypatch):
+    clock = types.SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(rotations, "time", clock)
+    addresses = parse_addresses("amqp://silent,dead,lost")
+    rotation, tried = Rotation(addresses), []
+    rotation.move_past(addresses[0])
+    for address, timeout in rotation.attempts():
+        tried.append((address.host, timeout))
+        clock.now += timeout if address.host == "silent" else 0
+    assert tried == [("dead", 1), ("lost", 1), ("silent", 1), ("silent", 5)]
 
 
 def test_an_address_prints_without_its_password():

@@ -1,11 +1,15 @@
 """The client's patience, on a line and a clock of the test's own."""
 
+import itertools
 import types
 
 import pytest
 
+from controlplane.bus.line import LineDown
 from controlplane.client import session as sessions
-from controlplane.errors import Unreachable
+from controlplane.errors import Refused, Unreachable
+
+ALARM = {"code": "unavailable", "message": "the broker has an alarm (low on disk)"}
 
 
 class Line:
@@ -23,6 +27,9 @@ class Line:
         replies, self._replies = self._replies, []
         return replies
 
+    def abandon(self):
+        self.abandoned = self.now
+
     def close(self):
         pass
 
@@ -33,11 +40,11 @@ class Line:
 
 @pytest.fixture
 def connect(monkeypatch):
-    def make(answer):
+    def make(answer, open_line=lambda line: line):
         line = Line(answer)
         monkeypatch.setattr(sessions, "time", types.SimpleNamespace(monotonic=lambda: line.now, time=lambda: line.now))
         monkeypatch.setattr(sessions, "readable", line.wait)
-        return sessions.Session(lambda: line, 30, lambda _: None), line
+        return sessions.Session(lambda: open_line(line), 30, lambda _: None), line
 
     return make
 
@@ -68,3 +75,50 @@ def test_time_that_the_caller_spends_elsewhere_uses_up_no_patience(connect):
     while not call.done:
         session.pump()
     assert call.error is None
+
+
+@pytest.mark.parametrize("kind", ["job.submit", "cluster.status"])
+def test_an_alarm_soon_ends_a_call_of_which_no_copy_is_out(connect, kind):
+    session, line = connect(lambda *_: ALARM)
+    with pytest.raises(Unreachable, match="low on disk") as raised:
+        session.call({"type": kind})
+    assert not raised.value.maybe_applied
+    assert line.now < 1001
+
+
+def test_a_command_that_an_alarm_caught_on_its_way_is_given_up_only_once_it_has_expired(connect):
+    session, line = connect(lambda line, _: len(line.sent) > 1 and ALARM)
+    with pytest.raises(Unreachable, match=r"(?s)low on disk.*may have been applied"):
+        session.call({"type": "job.submit"})
+    assert line.now >= line.sent[0]["expires"]
+
+
+def test_a_wait_outlasts_an_alarm_and_keeps_its_patience_for_afterwards(connect):
+    session, line = connect(lambda line, _: line.now < 1600 and ALARM)
+    with pytest.raises(Unreachable, match="no manager answers"):
+        session.call({"type": "job.wait"})
+    assert 1630 <= line.now < 1640
+
+
+def test_a_silent_line_is_left_for_another(connect):
+    session, line = connect(lambda line, _: hasattr(line, "abandoned") and {"job": 1})
+    assert session.call({"type": "job.submit"})["job"] == 1
+    assert line.abandoned > 1010
+
+
+@pytest.mark.parametrize("error", [LineDown("down"), Refused("access_refused", "no such account yet")])
+def test_a_lost_line_is_opened_again_after_growing_and_uneven_pauses(connect, error):
+    tries = []
+
+    def open_line(line):
+        tries.append(line.now)
+        if len(tries) > 1 and line.now < 1020:
+            raise error
+        return line
+
+    session, _ = connect(lambda *_: {"job": 1}, open_line)
+    session.connect()
+    session.close()
+    assert session.call({"type": "job.submit"})["job"] == 1
+    pauses = [round(later - earlier, 6) for earlier, later in itertools.pairwise(tries[1:])]
+    assert pauses[0] < 0.05 < 0.25 <= min(pauses[6:]) < max(pauses[6:]) <= 0.5
