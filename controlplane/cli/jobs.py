@@ -1,5 +1,7 @@
 """The commands that list jobs, wait for them and act on them."""
 
+import os
+import sys
 import time
 from typing import Any, get_args, get_type_hints
 
@@ -9,6 +11,7 @@ from controlplane.cli.terminal import duration, print_json_list, print_table, sa
 from controlplane.client.client import target
 from controlplane.client.results import Job
 from controlplane.client.waiting import wait_for
+from controlplane.errors import Refused
 from controlplane.units import one_of, parse_moment, parse_signal
 
 _NODES_SHOWN = 3
@@ -120,9 +123,20 @@ def rerun(words: list[str]) -> int:
     parser = Parser("rerun", "Submit an ended job again, with the environment that it had, and print the new id.")
     parser.add_argument("job", metavar="ID")
     parser.add_argument("--failed", action="store_true", help="only the elements that did not complete")
+    parser.add_argument("--force", action="store_true", help="do not ask if a lost task may still be running")
     flags = parser.parse_args(words)
     with client_for(flags) as client:
-        print(client.rerun(flags.job, flags.failed))
+        try:
+            print(client.rerun(flags.job, flags.failed, flags.force))
+        except Refused as refusal:
+            if refusal.code != "may_be_alive":
+                raise
+            if not os.isatty(0):
+                raise Refused(refusal.code, f"{refusal}; add --force to run it again all the same") from None
+            say(f"{refusal}\nrun it again all the same? [y/N]")
+            if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+                return 1
+            print(client.rerun(flags.job, flags.failed, force=True))
     return 0
 
 

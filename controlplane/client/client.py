@@ -215,9 +215,12 @@ class Client:
     def release(self, job: int) -> None:
         self.session.call({"type": "job.release", "job": job})
 
-    def rerun(self, job: JobId, failed: bool = False) -> int:
-        """Submit an ended job again, or with `failed` only what did not complete. Returns the new job's id."""
-        return int(self.session.call({"type": "job.rerun", **target(job), "failed": failed})["job"])
+    def rerun(self, job: JobId, failed: bool = False, force: bool = False) -> int:
+        """Submit an ended job again, or with `failed` only what did not complete. Returns the new job's id.
+
+        While a lost task of it may still be running, it is refused with the code `may_be_alive`, unless `force`.
+        """
+        return int(self.session.call({"type": "job.rerun", **target(job), "failed": failed, "force": force})["job"])
 
     def nodes(self) -> list[Node]:
         return [build(Node, view) for view in self.session.call({"type": "node.list"})["nodes"]]
@@ -255,6 +258,15 @@ class Client:
     def log_level(self, component: str, level: str | None = None) -> str:
         """Read or set that of the manager, the controller, the gateways or a node's agent."""
         return str(self.session.call(_given(type="log.level", component=component, level=level))["level"])
+
+    def backup(self, path: str | os.PathLike[str]) -> None:
+        """Copy the running cluster's store. A file that is there is replaced only once the copy is whole."""
+        from controlplane.store.download import Download
+
+        with Download(f"{os.fspath(path)}.{os.getpid()}.part") as download:
+            while request := download.request():
+                download.take(self.session.call(request))
+            os.replace(download.path, path)
 
     def status(self) -> Status:
         return build(Status, self.session.call({"type": "cluster.status"})["status"])

@@ -5,11 +5,11 @@ from typing import Any
 
 import structlog
 
-from controlplane.controller.caller import Caller
+from controlplane.bus.caller import Caller
 from controlplane.controller.desk import Desk
 from controlplane.controller.topology import Topologies
 from controlplane.errors import Refused
-from controlplane_agents.runtime.connection import Fatal, first_of, lead_or_stand_by, until_lost
+from controlplane_agents.runtime.connection import Fatal, first_of, stand_by, stay_connected, until_lost
 from controlplane_agents.runtime.port import Delivery, Port
 from controlplane_agents.runtime.presence import Presence
 from controlplane_schemas import routes
@@ -30,9 +30,12 @@ class Controller:
         self._stopping.set()
 
     async def run(self) -> None:
-        await lead_or_stand_by(self._presence, self._connect, self._serve, self._stopping)
+        await stay_connected("controller", self._connect, self._serve, self._stopping)
 
     async def _serve(self, bus: Bus) -> None:
+        lock = (routes.CONTROLLER_QUEUE, routes.CONTROLLER_KEY)
+        if not (await bus.claim(lock[0]) or await stand_by(bus, *lock, self._presence, self._stopping)):
+            return
         port = Port(bus, "controller")
         own, inbox = Caller(port), asyncio.Queue[Delivery]()
 

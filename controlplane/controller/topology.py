@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
-from controlplane.controller.caller import Caller, Silence
+from controlplane.bus.caller import Caller, Silence
 from controlplane.controller.judging import Verdict, judge
 from controlplane.errors import Refused
 from controlplane.topology.expand import expand

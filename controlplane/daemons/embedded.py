@@ -14,11 +14,11 @@ from controlplane.controller.service import Controller
 from controlplane.daemons.running import default_node_name, on_stop_signal
 from controlplane.errors import ControlPlaneError
 from controlplane.gateway.service import Gateway, user_name
+from controlplane.journal.seat import open_seat
 from controlplane.manager import lifecycle, nodes
 from controlplane.manager.policy import Policy
 from controlplane.manager.service import Manager
 from controlplane.manager.state import State
-from controlplane.store.sqlite import Store
 from controlplane_agents.agent.hardware import detect
 from controlplane_agents.agent.network import LOCAL_ONLY
 from controlplane_agents.agent.run_as import RunAs
@@ -63,9 +63,9 @@ class EmbeddedCluster:
         self._folder = folder
         self._account = user_name(os.geteuid())
         self._connect = partial(MemoryBroker().connect, self._account)
-        self._store = Store(os.path.join(folder, "store.db"))
+        self._seat = open_seat(folder, alone=True)
         policy = Policy({"manager": self._account, "admins": [], "gateways": []}, overcommit=True)
-        self._manager = Manager(self._connect, self._store, policy)
+        self._manager = Manager(self._connect, self._seat, policy)
         self._specs = node_specs(folder, self._account)
         self._loop = asyncio.get_running_loop()
         self._stop_asked = asyncio.Event()
@@ -112,7 +112,7 @@ class EmbeddedCluster:
         await asyncio.gather(gateway_task, controller_task, *agent_tasks)
         self._manager.stop()
         await manager
-        self._store.close()
+        self._seat.store.close()
 
     @staticmethod
     async def _unless_failed(components: list[asyncio.Task[None]], work: Coroutine[Any, Any, object]) -> None:

@@ -11,9 +11,9 @@ from controlplane import settings
 from controlplane.controller.service import Controller
 from controlplane.daemons.running import Component, rabbit, run_daemon, run_together
 from controlplane.gateway.service import Gateway
+from controlplane.journal.seat import open_seat
 from controlplane.manager.policy import Policy
 from controlplane.manager.service import Manager
-from controlplane.store.sqlite import Store
 from controlplane_agents.runtime.connection import Fatal, first_of
 from controlplane_agents.runtime.files import try_lock
 from controlplane_agents.runtime.sockets import listen_at
@@ -27,15 +27,17 @@ class ServeOptions(NamedTuple):
     socket: str | None
     policy: Policy
     """Its trust lacks the manager's account, which the broker's address gives."""
+    take_over: bool
 
 
 class _StoredManager:
     """A manager that first waits for its store, which another on this machine may hold."""
 
-    def __init__(self, connect: Connect, folder: str, policy: Policy) -> None:
+    def __init__(self, connect: Connect, folder: str, policy: Policy, take_over: bool) -> None:
         self._connect = connect
         self._folder = folder
         self._policy = policy
+        self._take_over = take_over
         self._stopping = asyncio.Event()
         self._manager: Manager | None = None
 
@@ -52,8 +54,10 @@ class _StoredManager:
             while not self._stopping.is_set() and try_lock(lock) is None:
                 await first_of(asyncio.sleep(_LOCK_POLL_SECONDS), self._stopping.wait())
         if not self._stopping.is_set():
-            with contextlib.closing(Store(os.path.join(self._folder, "store.db"))) as store:
-                self._manager = Manager(self._connect, store, self._policy)
+            seat = open_seat(self._folder)
+            seat.take_over = self._take_over
+            with contextlib.closing(seat.store):
+                self._manager = Manager(self._connect, seat, self._policy)
                 await self._manager.run()
 
 
@@ -75,7 +79,9 @@ def serve(broker: str | None, options: ServeOptions) -> None:
         components: list[Component] = []
         if "manager" in options.components:
             policy = options.policy._replace(trust={**options.policy.trust, "manager": address.account})
-            components.append(_StoredManager(connect, os.path.join(settings.home(), "manager"), policy))
+            components.append(
+                _StoredManager(connect, os.path.join(settings.home(), "manager"), policy, options.take_over)
+            )
         if "controller" in options.components:
             components.append(Controller(connect))
         if "gateway" in options.components:

@@ -30,7 +30,7 @@ def _components(state: State, leader: ComponentView) -> list[ComponentView]:
     views = [leader]
     for component in state.components.values():
         row, silent = component.row, component.silence > state.policy.unreachable_after
-        health = f"silent for {component.silence:.0f} s" if silent else "ok"
+        health = f"silent for {component.silence:.0f} s" if silent else component.trouble or "ok"
         views.append(
             {"kind": row["kind"], "host": row["host"], "role": row["role"], "since": row["since"], "health": health}
         )

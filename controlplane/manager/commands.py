@@ -2,7 +2,7 @@
 
 import signal
 
-from controlplane.manager import admission, dependencies, dispatch, lifecycle
+from controlplane.manager import admission, dependencies, dispatch, lifecycle, losses
 from controlplane.manager.arrays import Indexes, parse_array
 from controlplane.manager.ledger import Refusal
 from controlplane.manager.model import Job
@@ -40,6 +40,8 @@ def rerun(state: State, user: str, command: Rerun) -> int:
         raise Refusal("invalid", f"job {row['id']} is a topology; use `cplane topo up`")
     if row["ended"] is None or state.ledger.pending("jobs", (row["id"],)):
         raise Refusal("not_ended", f"job {row['id']} has not ended yet")
+    if not command.get("force"):
+        losses.check_is_gone(state, row["id"])
     stored = state.history.spec(row["id"])
     spec, indexes = stored["spec"], parse_array(stored["spec"].get("array"))
     for attached_only in ("dependencies", "attached", "stdin"):
@@ -78,6 +80,7 @@ def release(state: State, user: str, command: Hold) -> int:
     if job.row["held_by"] != user:
         state.require_admin(user, f"lift a hold by {job.row['held_by']}")
     del job.row["held_by"]
+    job.row.pop("may_have_run", None)
     state.ledger.announce("job.released", job=job.id, user=user)
     lifecycle.settle_job(state, job)
     return job.id

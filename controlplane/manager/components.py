@@ -33,16 +33,18 @@ def heartbeat(state: State, user: str, beat: ComponentHeartbeat) -> LogLevelRepl
         row = ComponentRow(
             process=process, kind=beat["kind"], host=beat["host"], role=beat["role"], since=state.ledger.now
         )
-        _announce(state, row, "role" if known else "boot")
+        _announce(state, row, "role" if known or beat.get("has_led") else "boot")
         known = state.components[process] = Component(row)
         state.ledger.put("components", (process,), row)
-    known.silence, known.log_level = 0.0, beat["log_level"]
+    known.silence, known.log_level, known.trouble = 0.0, beat["log_level"], beat.get("trouble")
     if beat["leaving"]:
         _announce(state, _drop(state, process), "shutdown")
     return {"type": "reply.log_level", "to": beat["id"], "level": known.wanted_level or known.log_level}
 
 
-def take_lead(state: State, host: str, epoch: int) -> None:
+def take_lead(state: State, host: str, epoch: int, predecessor: str | None) -> None:
+    if predecessor is not None:
+        state.ledger.announce("manager.lost", host=predecessor, role="leader")
     was_standing_by = state.process in state.components
     if was_standing_by:
         _drop(state, state.process)

@@ -8,6 +8,7 @@ from controlplane.manager import (
     components,
     dependencies,
     dispatch,
+    losses,
     nodes,
     reservations,
     retention,
@@ -42,6 +43,7 @@ COMMANDS: dict[str, Callable[[State, str, Any], int | None]] = {
     "topology.note": topologies.note,
     "controller.register": topologies.register,
 }
+_NEW_WORK = ("job.submit", "job.rerun", "topology.create")
 PASSING: dict[str, Callable[[State, str, Any], Event]] = {
     "component.heartbeat": components.heartbeat,
     "log.level": components.log_level,
@@ -59,15 +61,17 @@ class ManagerCore:
     def set_time(self, now: float) -> None:
         self.state.ledger.now = now
 
-    def boot(self, host: str, process: str = "") -> None:
+    def boot(self, host: str, process: str = "", predecessor: str | None = None, has_gap: bool = False) -> None:
         state = self.state
         state.process = process
-        components.take_lead(state, host, self.epoch)
+        components.take_lead(state, host, self.epoch, predecessor)
+        if has_gap:
+            losses.allow_for_gap(state)
         for job in list(state.jobs.values()):
             dependencies.enrol(state, job)
         for job in state.jobs.values():
             state.offer(job)
-        self.state.orders.tell(routes.ALL_NODES_KEY, "node.resync")
+        self.state.orders.tell(routes.ALL_NODES_KEY, "node.resync", ticket=state.ticket_of(None))
 
     def shut_down(self, host: str) -> None:
         self.state.ledger.announce("manager.shutdown", host=host, epoch=self.epoch)
@@ -87,6 +91,10 @@ class ManagerCore:
         if now > event.get("expires", now):
             return {**error_reply(event["id"], "expired", "the command expired before it was applied"), "time": now}
         try:
+            if state.disk_trouble and event["type"] in _NEW_WORK:
+                raise Refusal(
+                    "disk_full", f"the manager takes no new work: {state.disk_trouble}; free some space there"
+                )
             job = COMMANDS[event["type"]](state, user, event)
             reply = {"type": "reply.accepted", "to": event["id"], **({} if job is None else {"job": job})}
         except Refusal as refusal:
@@ -116,7 +124,8 @@ class ManagerCore:
         reservations.expire(state)
         retries.wake_sleepers(state)
         dispatch.preempt(state)
-        retention.forget_old(state)
+        losses.cool_off(state, seconds)
+        retention.forget_old(state, seconds)
 
     def settle(self) -> Effects:
         dependencies.pass_on_endings(self.state)

@@ -33,6 +33,8 @@ def assign(state: State, job: Job, slot: Slot) -> None:
         "started": None,
         "ended": None,
     }
+    if job.may_run_again:
+        row["lifeline"] = state.policy.lifeline
     allocation = state.add_allocation(row, job, slot)
     nodes = [share.node for share in slot.placement]
     launch_step(state, allocation, number, {"number": 0, "nodes": nodes, "counts": [s.tasks for s in slot.placement]})
@@ -122,6 +124,9 @@ def _note_last_words(state: State, allocation: Allocation, node: Node, tail: str
 
 
 def lose_part(state: State, node: Node, step: Step, why: str) -> None:
+    row = step.allocation.row
+    if row.get("final") and "cause" in row and row["cause"]["reason"] == retries.PREEMPTED:
+        del row["cause"]  # It will not get the new attempt that preemption promises.
     stop(state, step.allocation, causes.node_fault("lost", "node_lost", node.name, f"node {node.name} {why}"))
     end_part(state, node, step, {"exit_codes": [], "output": None}, None)
 

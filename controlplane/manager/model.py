@@ -66,7 +66,7 @@ class Job:
     @property
     def wanted(self) -> int:
         """How many more allocations it could use now."""
-        if self.unmet or "held_by" in self.row or "not_before" in self.row:
+        if self.unmet or "held_by" in self.row or "not_before" in self.row or "cool_off" in self.row:
             return 0
         cap = self.indexes.cap
         return self.unassigned if cap is None else min(self.unassigned, cap - len(self.allocations))
@@ -171,6 +171,8 @@ class Node:
     lag: float = 0.0
     """For how long it has had orders outstanding and taken none."""
     applied: int = 0
+    clock: float | None = None
+    """Its own, in the last that was heard of it."""
     invalid_events: int = 0
     reservation: str | None = None
     log_level: LogLevel = "info"
@@ -193,4 +195,5 @@ class Component:
     row: ComponentRow
     silence: float = 0.0
     log_level: LogLevel = "info"
+    trouble: str | None = None
     wanted_level: LogLevel | None = None

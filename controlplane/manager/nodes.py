@@ -2,7 +2,7 @@
 
 import signal
 
-from controlplane.manager import dispatch, lifecycle, steps
+from controlplane.manager import dispatch, lifecycle, losses, steps
 from controlplane.manager.ledger import Refusal
 from controlplane.manager.model import Node
 from controlplane.manager.orders import directive_for
@@ -25,6 +25,11 @@ def take_hello(state: State, hello: Hello) -> None:
     if why := _reason_to_reject(state, hello):
         reject(state, hello, why)
         return
+    if hello.get("ticket") != state.ticket_of(hello["node"]):
+        # It may be late or a repeat, and what it says of the node no longer true.
+        _resync(state, hello["node"], hello["session"])
+        return
+    state.hellos_taken[hello["node"]] += 1
     node = state.nodes.get(hello["node"])
     same_incarnation = node is not None and node.row["incarnation"] == hello["incarnation"]
     booted = node is None or node.row["process"] != hello["process"]
@@ -43,11 +48,13 @@ def take_hello(state: State, hello: Hello) -> None:
         }
     )
     node.session, node.reports_taken, node.silence, node.lag = hello["session"], 0, 0.0, 0.0
+    node.clock = hello.get("clock")
     if node.row != before or node.row["state"] != "up":
         _set_state(state, node, "up", "node.boot" if booted else "node.up")
     state.tell_scheduler(node)
     state.orders.restart(node)
-    state.orders.tell(node_key(node.name), "node.welcome", session=node.session, trust=state.policy.trust)
+    welcome = {"session": node.session, "trust": state.policy.trust, "ticket": state.ticket_of(node.name)}
+    state.orders.tell(node_key(node.name), "node.welcome", **welcome)
     if node.reservation:
         state.tell_reservation(node)
     _reconcile(state, node, hello, same_incarnation)
@@ -57,6 +64,9 @@ def _reason_to_reject(state: State, hello: Hello) -> str | None:
     remedy = "start the manager with the store that they came from, or start the agent with another CPLANE_HOME"
     if hello["cluster"] not in (None, state.cluster):
         return f"this node holds tasks of cluster {hello['cluster']}, but the manager's is {state.cluster}; {remedy}"
+    served = hello.get("served")
+    if served and served["cluster"] == state.cluster and served["epoch"] > state.epoch:
+        return f"this node has served a later leader than this one; {remedy}"
     if max(hello["held"], default=0) > state.ledger.counters["launch"]:
         return f"this node holds tasks that are newer than the manager's store; {remedy}"
     return None
@@ -65,9 +75,10 @@ def _reason_to_reject(state: State, hello: Hello) -> str | None:
 def _reconcile(state: State, node: Node, hello: Hello, same_incarnation: bool) -> None:
     held = set(hello["held"])
     reported = {report["launch"] for report in hello["reports"] if report["state"] != "running"}
+    losses.keep_strays(state, node.name, held - reported)
     for launch in sorted(held - reported):
         step = node.steps.get(launch)
-        if step is None or node.name not in step.open:
+        if (step is None or node.name not in step.open) and not losses.is_unknown(state, launch):
             # The manager gave this launch out, and has given it up since.
             state.orders.direct(node, {"launch": launch, "stop": int(signal.SIGTERM), "grace": GRACE_SECONDS})
     _take_reports(state, node, hello["reports"])
@@ -90,11 +101,11 @@ def take_report(state: State, report: Report) -> None:
         return
     if report["seq"] <= node.reports_taken:
         return
-    node.reports_taken, node.silence = report["seq"], 0.0
+    node.reports_taken, node.silence, node.clock = report["seq"], 0.0, report.get("clock")
     node.invalid_events = report.get("invalid", 0)
     if report["applied"] == node.orders_sent:
         node.log_level = report.get("log_level", "info")
-    if any(step.allocation.job.may_run_again for step in node.steps.values()):
+    if any("lifeline" in step.allocation.row for step in node.steps.values()):
         state.orders.set(node)  # Their lifeline.
     if report["applied"] != node.applied:
         node.applied, node.lag = report["applied"], 0.0
@@ -110,10 +121,13 @@ def take_report(state: State, report: Report) -> None:
 
 
 def _resync(state: State, node: str, session: str) -> None:
-    state.orders.tell(node_key(node), "node.resync", session=session)
+    state.orders.tell(node_key(node), "node.resync", session=session, ticket=state.ticket_of(node))
 
 
 def _take_reports(state: State, node: Node, reports: list[PartReport]) -> None:
+    if strays := state.strays.get(node.name):
+        ended = {report["launch"] for report in reports if report["state"] != "running"}
+        losses.keep_strays(state, node.name, strays.keys() - ended)
     for report in reports:
         if step := node.steps.get(report["launch"]):
             steps.take_report(state, node, step, report)
@@ -139,14 +153,7 @@ def pass_time(state: State, seconds: float) -> None:
         if node.silence > policy.unreachable_after and node.row["state"] == "up":
             _set_state(state, node, "unreachable", "node.unreachable")
         if node.silence > policy.lost_after and node.steps:
-            _give_up(state, node, f"was silent for {policy.lost_after:g} s")
-
-
-def _give_up(state: State, node: Node, why: str) -> None:
-    node.session = None  # If it comes back, it must reconcile.
-    for step in list(node.steps.values()):
-        if node.name in step.open:
-            lifecycle.lose_part(state, node, step, why)
+            losses.give_up(state, node, f"was silent for {policy.lost_after:g} s")
 
 
 def drain(state: State, user: str, command: DrainNode) -> None:
@@ -172,7 +179,7 @@ def remove_node(state: State, user: str, command: RemoveNode) -> None:
 
 
 def drop_node(state: State, node: Node, why: str) -> None:
-    _give_up(state, node, why)
+    losses.give_up(state, node, why)
     if reservation := state.reservations.get(node.reservation or ""):
         reservation["nodes"].remove(node.name)
         state.ledger.put("reservations", (reservation["name"],), reservation)

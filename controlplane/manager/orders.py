@@ -32,10 +32,8 @@ class OrderBook:
         epoch: int,
         environment_of: Callable[[Job], dict[str, str]],
         members_of: Callable[[Job, int, str], list[Placed]],
-        lifeline: float,
     ) -> None:
         self._members_of = members_of
-        self._lifeline = lifeline
         self.stamp: dict[str, Any] = {"cluster": cluster, "epoch": epoch}
         self._environment_of = environment_of
         self._unsent: dict[Node, _Unsent] = {}
@@ -71,6 +69,8 @@ class OrderBook:
                 for contents in self._contents(node, unsent):
                     node.orders_sent += 1
                     numbering = {"type": "node.orders", "session": node.session, "seq": node.orders_sent}
+                    if node.clock is not None:
+                        numbering["heard"] = node.clock
                     sends.append(Send({**numbering, **self.stamp, **contents}, node_key(node.name)))
         self._unsent.clear()
         return sends
@@ -115,7 +115,7 @@ class OrderBook:
                 spec["array"] = "0"  # Nodes need to know only that it is one.
             for managers_own in ("nodelist", "lines", "dependencies", "constraint"):
                 spec.pop(managers_own, None)  # type: ignore[misc]
-            launches = [_launch(step, node.name, self._lifeline) for step in members]
+            launches = [_launch(step, node.name) for step in members]
             yield {"job": job.id, "owner": job.row["owner"], "spec": spec, "launches": launches}
 
 
@@ -128,7 +128,7 @@ def directive_for(step: Step) -> Directive | None:
     return {**wanted, "launch": step.launch} if wanted else None
 
 
-def _launch(step: Step, node: str, lifeline: float) -> Launch:
+def _launch(step: Step, node: str) -> Launch:
     allocation = step.allocation
     launch: Launch = {
         "id": step.launch,
@@ -146,8 +146,8 @@ def _launch(step: Step, node: str, lifeline: float) -> Launch:
         launch["cpu_ids"] = cpus
     if gpus:
         launch["gpu_ids"] = gpus
-    if allocation.job.may_run_again:
-        launch["lifeline"] = lifeline
+    if "lifeline" in allocation.row:
+        launch["lifeline"] = allocation.row["lifeline"]
     if step.row["number"]:
         launch["step"] = step.row["number"]
     if allocation.is_topology:

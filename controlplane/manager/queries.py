@@ -8,6 +8,8 @@ from controlplane.manager import cluster_views, views
 from controlplane.manager.arrays import Indexes, parse_array
 from controlplane.manager.commands import check_access, element_position, known_job
 from controlplane.manager.ledger import Refusal, Send
+from controlplane.manager.replays import Replays
+from controlplane.manager.runs import history_page
 from controlplane.manager.state import State
 from controlplane.manager.topologies import lost_nodes
 from controlplane.store.rows import AllocationRow, Change, JobRow
@@ -34,6 +36,8 @@ _PAGE_ROWS = 1000
 _PAGE_BYTES = 2_000_000
 _ANY_NOTICE = -1
 """In place of a job's id: the request waits for any public event."""
+_REPLAYS = -2
+_SUBJECTS = {"events.read": _ANY_NOTICE, "workload.add": _REPLAYS, "workload.poll": _REPLAYS}
 
 
 class Question(NamedTuple):
@@ -60,6 +64,7 @@ class Queries:
         self._indexes: Callable[[int], Indexes] = lru_cache(16)(
             lambda job: parse_array(store.spec(job)["spec"].get("array"))
         )
+        self._replays = Replays(state)
         self._answerers: dict[str, Callable[[str, Any, bool], Event | None]] = {
             "job.wait": self._wait,
             "job.show": self._show,
@@ -71,6 +76,9 @@ class Queries:
             "events.read": self._notices,
             "topology.get": self._topology,
             "topology.list": self._topologies,
+            "workload.add": self._replays.add,
+            "workload.poll": self._replays.poll,
+            "history.read": lambda user, request, _: history_page(store, request),
         }
 
     @staticmethod
@@ -84,7 +92,12 @@ class Queries:
             subjects = {_ANY_NOTICE if table == "notices" else key[0] for table, key, _ in changes if table in _WATCHED}
             for subject in list(self._held) if tick else subjects & self._held.keys():
                 due += self._held.pop(subject).values()  # type: ignore[arg-type]
-        return [Send(reply, question.reply_key) for question in due if (reply := self._try(question, clock))]
+        sends: list[Send] = []
+        while due:
+            sends += [Send(reply, question.reply_key) for question in due if (reply := self._try(question, clock))]
+            due = list(self._held.pop(_REPLAYS, {}).values()) if self._replays.has_news else []
+            self._replays.has_news = False
+        return sends
 
     def _try(self, question: Question, clock: float) -> Event | None:
         event = question.event
@@ -93,7 +106,7 @@ class Queries:
         except Refusal as refusal:
             return error_reply(event["id"], refusal.code, str(refusal))
         if reply is None:
-            subject = _ANY_NOTICE if event["type"] == "events.read" else event["job"]
+            subject = _SUBJECTS.get(event["type"]) or event["job"]
             self._held.setdefault(subject, {})[question.reply_key, event["id"]] = question
         return reply
 

@@ -5,14 +5,22 @@ from collections import Counter
 from controlplane.manager.state import State
 
 _COMMAND_SECONDS = 86400
+_DELAY_SECONDS = 300.0
 _ROWS_A_TICK = 2000
 
 
-def forget_old(state: State) -> None:
-    history, ledger = state.history, state.ledger
-    for name in history.commands_before(ledger.now - _COMMAND_SECONDS, _ROWS_A_TICK):
+def forget_old(state: State, seconds: float) -> None:
+    """By the clock as it was some minutes ago: if it leaps, a command that is still being repeated must be known."""
+    history, ledger, readings = state.history, state.ledger, state.clock_readings
+    state.time_in_office += seconds
+    if not readings or state.time_in_office >= readings[-1][0] + _DELAY_SECONDS:
+        readings[:] = [*readings[-1:], (state.time_in_office, ledger.now)]
+    if len(readings) < 2:
+        return
+    now = min(reading for _, reading in readings)
+    for name in history.commands_before(now - _COMMAND_SECONDS, _ROWS_A_TICK):
         ledger.put("commands", (name,), None)
-    horizon, room = ledger.now - state.policy.keep_history, _ROWS_A_TICK
+    horizon, room = now - state.policy.keep_history, _ROWS_A_TICK
     for seq in history.notices_before(horizon, _ROWS_A_TICK):
         ledger.put("notices", (seq,), None)
     released: Counter[str] = Counter()

@@ -29,10 +29,9 @@ class State:
         self.history = history
         self.policy = policy
         self.cluster = cluster
+        self.epoch = epoch
         self.ledger = Ledger(history.counters())
-        self.orders = OrderBook(
-            cluster, epoch, lambda job: self._environments[job.environment], self._members, policy.lifeline
-        )
+        self.orders = OrderBook(cluster, epoch, lambda job: self._environments[job.environment], self._members)
         self.scheduler = Scheduler(policy.scheduling, policy.classes)
         self.seats = Seats()
         self.process = ""
@@ -46,6 +45,15 @@ class State:
         """By job and index: the jobs that wait for it."""
         self.sleepers: list[tuple[float, int]] = []
         """A heap of the services that pause before a restart."""
+        self.cooling: dict[int, float] = {}
+        """By job: the seconds that are left of its `cool_off`."""
+        self.strays = {row["node"]: dict(row["jobs"]) for row in history.strays()}
+        """By node and launch: the job."""
+        self.hellos_taken: Counter[str | None] = Counter()
+        self.time_in_office = 0.0
+        self.clock_readings: list[tuple[float, float]] = []
+        """The time in office, and the clock then."""
+        self.disk_trouble: str | None = None
         self.jobs: dict[int, Job] = {}
         self.nodes: dict[str, Node] = {}
         self.slots: dict[int, Slot] = {}
@@ -72,6 +80,8 @@ class State:
         for job in self.jobs.values():
             if "not_before" in job.row:
                 heapq.heappush(self.sleepers, (job.row["not_before"], job.id))
+            if "cool_off" in job.row:
+                self.cooling[job.id] = job.row["cool_off"]
 
     def _recover_allocation(self, row: AllocationRow) -> None:
         job = self.jobs[row["job"]]
@@ -104,6 +114,10 @@ class State:
     def tell_reservation(self, node: Node) -> None:
         found = self.reservations.get(node.reservation or "")
         self.orders.set(node, reservation=found and {"name": found["name"], "users": found["users"]})
+
+    def ticket_of(self, node: str | None) -> str:
+        """What its next hello must carry."""
+        return f"{self.epoch}-{self.hellos_taken[node]}"
 
     def known_node(self, name: str) -> Node:
         if name not in self.nodes:

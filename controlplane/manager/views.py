@@ -71,12 +71,18 @@ def element_view(state: State, row: JobRow, index: int, allocation: AllocationRo
 
 def _why_pending(state: State, job: Job) -> Wait:
     row = job.row
+    if "may_have_run" in row:
+        return Wait("held", "the store was restored, and it may have run since; cancel it, or see `cplane release`")
     if "held_by" in row:
         return Wait("held", f"{row['held_by']} has held it; see `cplane release`")
     if job.unmet:
         (target, index), conditions = next(iter(job.unmet.items()))
         more = f", and {len(job.unmet) - 1} more" if len(job.unmet) > 1 else ""
         return Wait("dependency", f"it waits for {conditions[0]}:{job_label(target, index)}{more}")
+    if "cool_off" in row:
+        return Wait(
+            "lifeline", f"a lost attempt may still be running; its node ends it within {state.cooling[job.id]:.0f} s"
+        )
     if "not_before" in row:
         left = max(0.0, row["not_before"] - state.ledger.now)
         return Wait("back_off", f"the service has ended {len(row['ends'])} times lately, and restarts in {left:.0f} s")

@@ -12,6 +12,7 @@ from controlplane.store.rows import (
     NodeRow,
     SpecRow,
     StoredStep,
+    StrayRow,
 )
 from controlplane_schemas.events.system import Reservation
 from controlplane_schemas.events.topologies import TopologyLayout, TopologyRecord
@@ -45,6 +46,8 @@ class History(Protocol):
     def completed_indexes(self, job: int) -> list[int]: ...
 
     def reservations(self) -> list[Reservation]: ...
+
+    def strays(self) -> list[StrayRow]: ...
 
     def components(self) -> list[ComponentRow]: ...
 

@@ -17,6 +17,7 @@ KEYS = {
     "topologies": ("name",),
     "layouts": ("job",),
     "nodes": ("name",),
+    "strays": ("name",),
     "reservations": ("name",),
     "components": ("name",),
     "commands": ("name",),
@@ -36,6 +37,18 @@ class Counters(TypedDict):
     launch: int
     notice: int
     controller: NotRequired[int]
+    unknown_launches: NotRequired[list[int]]
+    """After a forced takeover: the range of those that may have been given out unrecorded."""
+
+
+class Roster(TypedDict):
+    """The stores that commit each entry before it is acted on."""
+
+    leader: str
+    members: dict[str, str]
+    """Each with its host. The leader is one."""
+    retired: bool
+    """This is the leader's last entry, so any store that has it has everything."""
 
 
 class Progress(TypedDict):
@@ -76,6 +89,10 @@ class JobRow(TypedDict):
     cpu_seconds: NotRequired[float]
     peak_mib: NotRequired[int]
     held_by: NotRequired[str]
+    may_have_run: NotRequired[bool]
+    """It is held because history is missing."""
+    cool_off: NotRequired[float]
+    """Seconds to wait, until a lost attempt has surely ended."""
     not_before: NotRequired[float]
     ends: NotRequired[list[float]]
     """Of a service: when it has lately ended."""
@@ -107,7 +124,8 @@ class AllocationRow(TypedDict):
     failure: NotRequired[Cause]
     directive: NotRequired[Directive]
     final: NotRequired[bool]
-    """Its element has been cancelled, so it gets no other attempt."""
+    """Its element has been cancelled, or may still be running, so it gets no other attempt."""
+    lifeline: NotRequired[float]
     stderr_tail: NotRequired[str]
     cpu_seconds: NotRequired[float]
     peak_mib: NotRequired[int]
@@ -144,6 +162,14 @@ class NodeRow(TypedDict):
     labels: NotRequired[list[str]]
     drained: NotRequired[str]
     """By whom, and why."""
+
+
+class StrayRow(TypedDict):
+    """Launches that were given up, and that their node may still be running."""
+
+    node: str
+    jobs: list[tuple[int, int]]
+    """Launch and job."""
 
 
 class ComponentRow(TypedDict):

@@ -11,14 +11,17 @@ from typing import Any, NamedTuple
 from controlplane.store.rows import (
     KEYS,
     AllocationRow,
+    Change,
     CommandRow,
     ComponentRow,
     Counters,
     JobRow,
     Key,
     NodeRow,
+    Roster,
     SpecRow,
     StoredStep,
+    StrayRow,
 )
 from controlplane_schemas.events.jobs import ListJobs
 from controlplane_schemas.events.system import Notice, Reservation
@@ -26,6 +29,9 @@ from controlplane_schemas.events.topologies import TopologyLayout, TopologyRecor
 from controlplane_schemas.wire import to_json
 
 FORMAT = 1
+RESTORE = "put a backup in its place with `cplane restore`, or move its folder away if another manager leads"
+_CHECKED_AT_EACH_START = 64 << 20
+"""Bytes. Damage to a larger store is found when that part is read."""
 _APPLICATION_ID = 0x43504C4E  # "CPLN"
 _LIVE = "json_extract(row, '$.ended') IS NULL"
 _JOB = "json_extract(row, '$.job')"
@@ -78,31 +84,42 @@ def _table(name: str, key: tuple[str, ...]) -> str:
     return f"CREATE TABLE {name} ({columns}, row TEXT NOT NULL, PRIMARY KEY ({', '.join(key)})){clustered}"
 
 
+def encoded(changes: list[Change]) -> list[EncodedChange]:
+    return [(table, key, None if row is None else to_json(row)) for table, key, row in changes]
+
+
 def _decoded(rows: Iterable[str]) -> list[Any]:
     """In one go, which is faster, and lets the rows share their keys in memory."""
-    decoded: list[Any] = json.loads(f"[{','.join(rows)}]")
+    try:
+        decoded: list[Any] = json.loads(f"[{','.join(rows)}]")
+    except (ValueError, TypeError) as error:
+        raise sqlite3.DatabaseError(f"a row is not JSON: {error}") from None
     return decoded
 
 
 class Store:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, check_all: bool = False) -> None:
+        self._path = path
         try:
             if path != ":memory:":
                 # It holds every job's environment. SQLite gives its side files the same mode.
                 os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
-            self._db = sqlite3.connect(path, isolation_level=None)
+            self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
         except (OSError, sqlite3.Error) as error:
             raise StoreError(f"cannot open the store {path}: {getattr(error, 'strerror', error)}") from None
         try:
-            self._prepare(path)
+            self._prepare(path, check_all)
+        except sqlite3.OperationalError as error:
+            self.close()
+            raise StoreError(f"cannot open the store {path}: {error}") from None
         except sqlite3.Error as error:
             self.close()
-            raise StoreError(f"cannot open the store {path}: {error}; restore it from a copy") from None
+            raise StoreError(f"the store {path} is damaged: {error}; {RESTORE}") from None
         except StoreError:
             self.close()
             raise
 
-    def _prepare(self, path: str) -> None:
+    def _prepare(self, path: str, check_all: bool) -> None:
         db = self._db
         (found,) = db.execute("PRAGMA user_version").fetchone()
         (application,) = db.execute("PRAGMA application_id").fetchone()
@@ -111,6 +128,10 @@ class Store:
             raise StoreError(f"{path} is not a controlplane store; move it away")
         if not is_new and found != FORMAT:
             raise StoreError(f"the store {path} has format {found}, and this release reads {FORMAT}; upgrade cplane")
+        if not is_new and (check_all or os.path.getsize(path) <= _CHECKED_AT_EACH_START):
+            (verdict,) = db.execute("PRAGMA quick_check(1)").fetchone()
+            if verdict != "ok":
+                raise sqlite3.DatabaseError(verdict.splitlines()[-1])
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = FULL")
         if is_new:
@@ -125,13 +146,30 @@ class Store:
     def close(self) -> None:
         self._db.close()
 
+    def copy_to(self, path: str) -> None:
+        """As it was at one moment. From another thread, this does not hold up writes."""
+        os.close(os.open(path, os.O_CREAT | os.O_WRONLY | os.O_TRUNC, 0o600))
+        with contextlib.ExitStack() as stack:
+            target = stack.enter_context(contextlib.closing(sqlite3.connect(path)))
+            source = (
+                self._db
+                if self._path == ":memory:"
+                else stack.enter_context(contextlib.closing(sqlite3.connect(self._path)))
+            )
+            source.backup(target)
+
+    def replace_with(self, other: "Store") -> None:
+        """In one transaction."""
+        other._db.backup(self._db)
+        self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
     def apply(self, position: Position, changes: Iterable[EncodedChange]) -> None:
         """Commit one journal entry. This is the only write, for the leader and for whoever catches up."""
         puts: dict[str, list[tuple[Any, ...]]] = {"counters": [("position", to_json(position))]}
         db = self._db
         with db:
             db.execute("BEGIN IMMEDIATE")
-            db.execute(_PUT_TERM, (f"term.{position.epoch}", to_json(position.term)))
+            db.execute(_PUT_TERM, (f"term.{position.epoch}", to_json([position.term, position.seq])))
             for table, key, row in changes:
                 if row is None:
                     db.execute(_DELETE[table], key)
@@ -150,9 +188,16 @@ class Store:
         row = self._row("counters WHERE name = 'position'")
         return Position(*row) if row else None
 
-    def term(self, epoch: int) -> str | None:
-        """The term whose entries of that epoch are in the store."""
-        row: str | None = self._row("counters WHERE name = ?", f"term.{epoch}")
+    def has_entry(self, term: str, epoch: int, seq: int) -> bool:
+        """Each term is recorded with its first entry, and lasts until the next one's."""
+        found, position = self._row("counters WHERE name = ?", f"term.{epoch}"), self.position()
+        if not (found and position and found[0] == term and seq <= position.seq):
+            return False
+        later = "counters WHERE name LIKE 'term.%' AND json_extract(row, '$[1]') BETWEEN ? AND ?"
+        return term == position.term or not self._row(later, found[1] + 1, seq)
+
+    def roster(self) -> Roster | None:
+        row: Roster | None = self._row("counters WHERE name = 'roster'")
         return row
 
     def counters(self) -> Counters:
@@ -198,6 +243,9 @@ class Store:
 
     def reservations(self) -> list[Reservation]:
         return self._rows("reservations ORDER BY name")
+
+    def strays(self) -> list[StrayRow]:
+        return self._rows("strays")
 
     def components(self) -> list[ComponentRow]:
         return self._rows("components")

@@ -86,5 +86,5 @@ def test_a_damaged_store_is_reported_and_left_alone(fresh):
     (fresh.home / "embedded" / "store.db").write_text("not a database, but somebody's file" * 10)
     done = fresh.cplane("jobs")
     assert done.returncode == 1
-    assert "cannot open the store" in done.stderr
+    assert "is damaged" in done.stderr
     assert (fresh.home / "embedded" / "store.db").read_text().startswith("not a database")

@@ -117,11 +117,14 @@ def test_an_expired_command_is_not_applied_unless_it_already_was(cluster):
     assert len(cluster.ask("job.list")["jobs"]) == 1
 
 
-def test_command_ids_are_forgotten_after_a_day(cluster):
+def test_command_ids_are_forgotten_after_a_day_but_not_at_a_leap_of_the_clock(cluster):
     cluster.submit()
-    cluster.tick(86401)
-    cluster.commit()
-    assert cluster.store.commands_before(cluster.now, 10) == []
+    cluster.pass_time(301)
+    cluster.now += 86401
+    for seconds, kept in ((1, 1), (300, 1), (300, 0)):
+        cluster.tick(seconds)
+        cluster.commit()
+        assert len(cluster.store.commands_before(cluster.now, 10)) == kept
 
 
 def test_a_pending_job_is_cancelled_at_once_and_never_runs(cluster, n1):

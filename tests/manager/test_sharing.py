@@ -176,7 +176,7 @@ def test_old_history_goes_without_a_trace_and_live_jobs_keep_their_environment()
     cluster.finish_all()
     live = cluster.submit(env={"A": "shared"}, held=True)
     cluster.now += 86400
-    cluster.pass_time(2)
+    cluster.pass_time(301)
     rows = {table: count for table in KEYS if (count := len(cluster.store._rows(table))) and table != "counters"}
     assert rows == {"jobs": 1, "specs": 1, "environments": 1, "nodes": 1}
     cluster.restart()

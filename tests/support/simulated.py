@@ -10,7 +10,7 @@ from controlplane.bus.rabbit import RabbitBus
 from controlplane.manager.core import ManagerCore
 from controlplane.manager.policy import Policy
 from controlplane.manager.queries import Queries
-from controlplane.store.sqlite import Position, Store
+from controlplane.store.sqlite import Position, Store, encoded
 from controlplane_schemas import routes, wire
 from controlplane_schemas.names import node_account
 from controlplane_schemas.validation import validated
@@ -98,7 +98,7 @@ class SimulatedNode:
         self.launches, self.reports, self.directives = {}, {}, {}
         self.starts = Counter()
         """By (job, index)."""
-        self.cluster = self.session = self.rejection = None
+        self.cluster = self.session = self.rejection = self.ticket = None
         self.welcomed = False
         self.incarnation = self.process = self.seq = self.applied = 0
         self._sessions = itertools.count()
@@ -112,6 +112,7 @@ class SimulatedNode:
             cluster=self.cluster if self.launches else None,
             cpus=self.cpus,
             **self.hardware,
+            **({"ticket": self.ticket} if self.ticket else {}),
             held=list(self.launches),
             reports=list(self.reports.values()),
         )
@@ -158,6 +159,7 @@ class SimulatedNode:
     def receive(self, event):
         if event.get("session", self.session) != self.session:
             return
+        self.ticket = event.get("ticket", self.ticket)
         if event["type"] == "node.rejected":
             self.rejection = event["message"]
         elif event["type"] == "node.welcome":
@@ -218,8 +220,7 @@ class SimulatedCluster:
         changes, sends = self.core.settle()
         if changes:
             self.entries += 1
-            encoded = [(table, key, None if row is None else wire.to_json(row)) for table, key, row in changes]
-            self.store.apply(Position("test", "term", self.epoch, self.entries, 0), encoded)
+            self.store.apply(Position("test", "term", self.epoch, self.entries, 0), encoded(changes))
         for event, key in sends:
             if key is None:
                 self.notices.append(over_the_wire(event))

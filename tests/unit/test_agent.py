@@ -22,7 +22,7 @@ class Node:
         tokens = map("t{}".format, itertools.count())
         self.core = AgentCore(
             NodeSpec("n1", Hardware(4, 2048, ["3", "5"], ["fast"]), LOCAL_ONLY),
-            {"incarnation": "first", "cluster": "c", "trust": TRUST},
+            {"incarnation": "first", "cluster": "c", "epoch": 0, "trust": TRUST},
             self,
             tokens.__next__,
         )
@@ -166,16 +166,13 @@ def test_the_hello_says_what_the_node_has():
 
 def test_busy_keepers_get_a_pulse_only_from_the_manager_and_once_a_second():
     node = Node([{"held": [10]}])
-    pulses = lambda: sum("pulse" in event for _, event in node.to_keepers)  # noqa: E731
-    assert pulses() == 1
     for seq in range(1, 9):
         node.core.tick(seq / 4)
-        node.tell("node.orders", seq=seq)
-    assert pulses() == 3
+        node.tell("node.orders", seq=seq, heard=seq / 10)
     node.core.tick(60)
-    node.tell("node.orders", seq=9, epoch=4)
+    node.tell("node.orders", seq=9, epoch=4, heard=60.0)
     node.tell("node.resync")
-    assert pulses() == 3
+    assert [event["heard"] for _, event in node.to_keepers] == [0.1, 0.5]
 
 
 def test_a_reservation_is_logged_when_it_changes():

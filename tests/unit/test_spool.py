@@ -59,7 +59,7 @@ def test_delivered_output_is_freed_but_for_its_start_and_end_and_the_gap_is_told
 def test_output_stops_at_the_disks_reserve_and_what_came_before_is_whole(path, monkeypatch):
     def leave_free(mib):
         disk = os.statvfs_result((1, 1 << 20, 100_000, mib, mib, 0, 0, 0, 0, 0))
-        monkeypatch.setattr(os, "fstatvfs", lambda _: disk)
+        monkeypatch.setattr(os, "statvfs", lambda _: disk)
 
     monkeypatch.setattr(spool, "_CHECK_DISK_EVERY", 100)
     leave_free(200)

@@ -112,5 +112,5 @@ def test_another_programs_database_is_refused_and_left_alone(path, tmp_path):
 @pytest.mark.parametrize("name", ["damaged", "absent/store.db", "."])
 def test_a_store_that_cannot_be_opened_is_named(tmp_path, name):
     (tmp_path / "damaged").write_bytes(b"not a database" * 100)
-    with pytest.raises(StoreError, match=f"cannot open the store {tmp_path}"):
+    with pytest.raises(StoreError, match=f"the store {tmp_path}"):
         Store(str(tmp_path / name))

@@ -26,6 +26,7 @@ class Identity(TypedDict):
 
     incarnation: str
     cluster: str | None
+    epoch: int
     trust: Trust | None
 
 
@@ -56,7 +57,8 @@ class AgentCore:
         self._adopting = True
         self._leaving = False
         self._now = 0.0
-        self._epoch = 0
+        self._ticket: str | None = None
+        self._heard: float | None = None
         self._session: str | None = None
         self._sent = self._applied = 0
         self._due = 0.0
@@ -80,8 +82,15 @@ class AgentCore:
         self._session, self.joined, self._sent, self._applied = self._new_token(), False, 0, 0
         self._due = self._now + self._hello_pause
         holdings.unsent.clear()
+        cluster = self._identity["cluster"]
+        optional = {
+            "ticket": self._ticket,
+            "served": cluster and {"cluster": cluster, "epoch": self._identity["epoch"]},
+        }
         self._world.publish(
             {
+                **{name: value for name, value in optional.items() if value},
+                "clock": self._now,
                 "type": "node.hello",
                 "node": self._spec.name,
                 "session": self._session,
@@ -119,7 +128,7 @@ class AgentCore:
         self._due = self._now + HEARTBEAT_SECONDS
         level = None if log.level_of("agent") == "info" else log.level_of("agent")
         optional = {"reports": reports, "invalid": self.invalid_events, "leaving": self._leaving, "log_level": level}
-        numbers = {"session": self._session, "seq": self._sent, "applied": self._applied}
+        numbers = {"session": self._session, "seq": self._sent, "applied": self._applied, "clock": self._now}
         event = {"type": "node.report", "node": self._spec.name, **numbers}
         self._world.publish({**event, **{name: value for name, value in optional.items() if value}})
 
@@ -137,29 +146,37 @@ class AgentCore:
             remedy = "if the manager's account has changed, restart the agent with --manager-account"
             raise InvalidEvent("forbidden", f"this node takes orders from {expected!r}, not {account!r}; {remedy}")
         same_cluster = event["cluster"] == self._identity["cluster"]
-        deposed = same_cluster and event["epoch"] < self._epoch and self.holdings.owners
-        if deposed or self._session is None or event.get("session", self._session) != self._session:
+        deposed = same_cluster and event["epoch"] < self._identity["epoch"]
+        if self._session is None or event.get("session", self._session) != self._session:
             return
         match event["type"]:
-            case "node.resync":
+            case "node.resync" if "ticket" not in event:  # A candidate asks whom the nodes have served.
                 self._start_session()
             case "node.rejected":
                 self._world.log("error", "the manager does not accept this node", cause=event["message"])
+            case _ if deposed:
+                pass
+            case "node.resync":
+                self._ticket = event["ticket"]
+                self._start_session()
             case "node.welcome" if same_cluster or not self.holdings.owners:
                 self._join(event)
             case "node.orders" if event["seq"] > self._applied + 1 or not self.joined:
                 self._start_session()
             case "node.orders" if event["seq"] == self._applied + 1:
                 self._applied += 1
+                self._heard = event.get("heard")
                 self._pulse()
                 self._take_orders(event)
 
     def _join(self, welcome: Any) -> None:
-        self._remember({**self._identity, "cluster": welcome["cluster"], "trust": welcome["trust"]})
-        self.joined, self._epoch, self._reservation = True, welcome["epoch"], None
-        self._pulse()
+        served = {name: welcome[name] for name in ("cluster", "epoch", "trust")}
+        self._remember({**self._identity, **served})  # type: ignore[typeddict-item]
+        self.joined, self._ticket, self._reservation = True, welcome.get("ticket"), None
         self._hello_pause, self._due = _FIRST_HELLO_SECONDS, self._now
-        self._world.log("info", "joined", cluster=welcome["cluster"], epoch=self._epoch, held=len(self.holdings.owners))
+        self._world.log(
+            "info", "joined", cluster=welcome["cluster"], epoch=welcome["epoch"], held=len(self.holdings.owners)
+        )
 
     def _remember(self, identity: Identity) -> None:
         if identity != self._identity:
@@ -167,14 +184,15 @@ class AgentCore:
             self._identity = identity
 
     def _order(self, owner: str, **contents: Any) -> None:
-        self._world.to_keeper(owner, {"type": "keeper.orders", "cluster": self._identity["cluster"], **contents})
+        stamp = {"cluster": self._identity["cluster"], **({} if self._heard is None else {"heard": self._heard})}
+        self._world.to_keeper(owner, {"type": "keeper.orders", **stamp, **contents})
 
     def _pulse(self) -> None:
         """To every busy keeper, since only they know which of the launches that were adopted have a lifeline."""
         if self._now >= self._pulse_due:
             self._pulse_due = self._now + _PULSE_SECONDS
-            for owner in filter(None, set(self.holdings.owners.values())):
-                self._order(owner, pulse=True)
+            for owner in filter(None, dict.fromkeys(self.holdings.owners.values())):
+                self._order(owner)
 
     def _take_orders(self, orders: Orders) -> None:
         if "log_level" in orders:

@@ -49,7 +49,7 @@ class Agent:
             raise Fatal(f"an agent named {spec.name} is already running here; give this one another --name")
         self._log.info("starting", **spec.hardware._asdict(), cgroup=spec.cgroup, **spec.network)
         self._identity_file = os.path.join(folder, "node.json")
-        new: Identity = {"incarnation": _new_token(), "cluster": None, "trust": None}
+        new: Identity = {"incarnation": _new_token(), "cluster": None, "epoch": 0, "trust": None}
         self.core = AgentCore(spec, load_json(self._identity_file) or new, self, _new_token)
         self._keepers = Keepers(spec, os.path.join(folder, "keepers"), self.core, self._user_of, self._flush_soon)
 
@@ -76,6 +76,7 @@ class Agent:
         await self._take_name(port)
         self._port = port
         try:
+            self.core.tick(self._loop.time())
             self.core.connect()
             await first_of(until_lost(bus), self._stopping.wait())
             self.core.leave()

@@ -172,8 +172,8 @@ class Keeper:
     def _take_orders(self, orders: KeeperOrders) -> None:
         if "settings" in orders:
             self._services = self._services._replace(settings=orders["settings"])
-        if orders.get("pulse"):
-            self._lifelines.pulse()
+        if "heard" in orders:
+            self._lifelines.pulse(orders["heard"])
         if "expire_output" in orders:
             held = {part.allocation for part in self._parts.values()}
             self._services.children.in_thread(partial(remove_old_output, orders["expire_output"], held))

@@ -14,16 +14,15 @@ class Lifelines:
         self._loop = asyncio.get_running_loop()
         self._seconds: dict[int, float] = {}
         """By launch."""
-        self._heard = self._loop.time()
+        self._heard = float("-inf")
         self._timer: asyncio.TimerHandle | None = None
 
-    def pulse(self) -> None:
-        self._heard = self._loop.time()
+    def pulse(self, heard: float) -> None:
+        self._heard = max(self._heard, min(heard, self._loop.time()))
 
     def add(self, launch: int, seconds: float) -> None:
-        self.pulse()  # The order itself came from the manager.
         self._seconds[launch] = seconds
-        self._check_by(self._heard + seconds)
+        self._check_by(max(0.0, self._heard + seconds))
 
     def discard(self, launch: int) -> None:
         self._seconds.pop(launch, None)
@@ -42,9 +41,9 @@ class Lifelines:
 
     def _check(self) -> None:
         self._timer = None
-        silence = self._loop.time() - self._heard
+        now = self._loop.time()
         for launch, seconds in list(self._seconds.items()):
-            if seconds <= silence:
+            if self._heard + seconds <= now:
                 self.discard(launch)
                 message = f"node {self._node} ended it after {seconds:g} s without word from the manager"
                 self._cut(launch, causes.node_fault("lost", "lifeline", self._node, message))

@@ -7,12 +7,11 @@ import contextlib
 import os
 from typing import NamedTuple
 
+from controlplane_agents.runtime.files import disk_trouble
 from controlplane_schemas.frames import HEADER
 from controlplane_schemas.limits import MIB
 
 SEGMENT_BYTES = 16 * MIB
-_RESERVE_BYTES = 256 * MIB
-_RESERVE_FRACTION = 0.05
 _SHARE_FOR_SMALL_OUTPUT = 0.5  # So that one flood does not fail every job that prints a line.
 _CHECK_DISK_EVERY = MIB
 _FILES_A_FOLDER = 4096
@@ -100,10 +99,8 @@ class SpoolWriter:
 
     @staticmethod
     def _check_reserve(descriptor: int, usable_share: float) -> None:
-        disk = os.fstatvfs(descriptor)
-        reserve = int(min(_RESERVE_BYTES, disk.f_blocks * disk.f_frsize * _RESERVE_FRACTION) * (1 - usable_share))
-        if disk.f_bavail * disk.f_frsize < reserve:
-            raise SpoolFull(f"its disk is down to the reserve of {reserve // MIB} MiB")
+        if trouble := disk_trouble(descriptor, usable_share):
+            raise SpoolFull(trouble)
 
     def discard_before(self, offset: int) -> None:
         """Free what an attached client has received, except the first segment and the latest two."""

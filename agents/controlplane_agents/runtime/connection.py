@@ -2,24 +2,43 @@
 
 import asyncio
 import contextlib
+import itertools
 import random
-import time
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 import structlog
 
 from controlplane_agents.runtime.presence import Presence
-from controlplane_schemas.bus import AccessRefused, Bus, BusError, Connect, NotDeclared, QueueTaken
+from controlplane_schemas import routes, wire
+from controlplane_schemas.bus import AccessRefused, Bus, BusError, Connect, Message, NotDeclared
 
 FIRST_CONNECT_SECONDS = 30.0
 _SHORTEST_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
-_STANDBY_POLL_SECONDS = 0.2
+_STANDBY_POLL_SECONDS = 0.1
+_POLLS_A_CLAIM = 100
+PROBE = b'{"v":%d,"events":[]}' % wire.VERSION
+_Result = TypeVar("_Result")
 
 
 class Fatal(Exception):
     """The component cannot go on. The message gives the cause and the remedy."""
+
+
+class StepDown(BusError):
+    """Give the lock up, and leave the others time to take it."""
+
+
+async def in_thread(work: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Even when cancelled, it returns only once the thread has let go of what it was using."""
+    running = asyncio.get_running_loop().run_in_executor(None, work, *arguments)
+    try:
+        return await asyncio.shield(running)
+    finally:
+        while not running.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([running])
 
 
 async def first_of(*work: Coroutine[Any, Any, Any]) -> Any:
@@ -46,10 +65,11 @@ async def stay_connected(
     A broker that has never answered is more likely misnamed than restarting, so that is only tried for a while.
     """
     log = structlog.get_logger(component=component)
-    give_up: float | None = time.monotonic() + FIRST_CONNECT_SECONDS
+    clock = asyncio.get_running_loop().time
+    give_up: float | None = clock() + FIRST_CONNECT_SECONDS
     pause, last_cause = _SHORTEST_PAUSE, ""
     while not stopping.is_set():
-        began = time.monotonic()
+        began = clock()
         try:
             bus = await first_of(_connected(connect), stopping.wait())
             if bus is True:
@@ -61,10 +81,12 @@ async def stay_connected(
             finally:
                 await bus.close()
         except BusError as error:
-            if give_up is not None and (isinstance(error, AccessRefused) or time.monotonic() > give_up):
+            if give_up is not None and (isinstance(error, AccessRefused) or clock() > give_up):
                 raise Fatal(str(error)) from None
-            if time.monotonic() - began > 5 * _LONGEST_PAUSE:
+            if clock() - began > 5 * _LONGEST_PAUSE:
                 pause, last_cause = _SHORTEST_PAUSE, ""
+            if isinstance(error, StepDown):
+                pause = _LONGEST_PAUSE
             if str(error) != last_cause:
                 last_cause = str(error)
                 (log.info if isinstance(error, NotDeclared) else log.warning)("retrying", cause=last_cause)
@@ -72,32 +94,35 @@ async def stay_connected(
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
-async def lead_or_stand_by(
-    presence: Presence, connect: Connect, serve: Callable[[Bus], Awaitable[None]], stopping: asyncio.Event
-) -> None:
-    """The same for a component of which one leads: `serve` raises QueueTaken while another does."""
-    component, standing_by = presence.kind, False
+async def stand_by(
+    bus: Bus, queue: str, key: str, presence: Presence, stopping: asyncio.Event, reply_to: str | None = None
+) -> bool:
+    """True once this connection holds the leader's `queue`, and False if `stopping` is set first."""
+    structlog.get_logger(component=presence.kind).info(f"another {presence.kind} leads")
+    beating = presence.keep_beating(bus, "standby", reply_to, stopping)
+    await first_of(_claim_when_free(bus, queue, key), beating, until_lost(bus), stopping.wait())
+    return not stopping.is_set()
 
-    async def attempt(bus: Bus) -> None:
-        nonlocal standing_by
-        was_standing_by, standing_by = standing_by, False
-        if was_standing_by and presence.is_due:
-            presence.beat(bus, "standby")
-        try:
-            await serve(bus)
-        except QueueTaken:
-            standing_by = True
-            if not was_standing_by:
-                structlog.get_logger(component=component).info(f"standing by: another {component} leads")
 
-    while not stopping.is_set():
-        await stay_connected(component, connect, attempt, stopping)
-        await first_of(asyncio.sleep(_STANDBY_POLL_SECONDS), stopping.wait())
-    with contextlib.suppress(BusError):
-        if standing_by:
-            bus = await connect()
-            presence.beat(bus, "standby", leaving=True)
-            await bus.close()
+async def _claim_when_free(bus: Bus, queue: str, key: str) -> None:
+    """The broker logs each claim that fails, so wait until a probe finds no queue. It may also reach an onlooker's."""
+    returned, pass_on = asyncio.Event(), bus.on_returned
+
+    def on_returned(message: Message) -> None:
+        returned.set()
+        pass_on(message)
+
+    bus.on_returned = on_returned
+    for polls in itertools.count(1):
+        returned.clear()
+        bus.publish(routes.COMMANDS, [key], PROBE, "probe")
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_STANDBY_POLL_SECONDS):
+                await returned.wait()
+        if (returned.is_set() or not polls % _POLLS_A_CLAIM) and await bus.claim(queue):
+            return
+        if returned.is_set():
+            await asyncio.sleep(_STANDBY_POLL_SECONDS)
 
 
 async def _connected(connect: Connect) -> Bus:

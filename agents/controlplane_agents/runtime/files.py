@@ -7,6 +7,9 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+_RESERVE_BYTES = 256 << 20
+_RESERVE_FRACTION = 0.05
+
 
 def try_lock(path: str) -> int | None:
     """A descriptor that holds the lock until it is closed, or None if another process holds it."""
@@ -26,6 +29,15 @@ def opened_folder(path: str, flags: int) -> Iterator[int]:
         yield folder
     finally:
         os.close(folder)
+
+
+def disk_trouble(place: str | int, usable_share: float = 0.0) -> str | None:
+    """Whether the disk is down to the room that is kept for recording what has already been begun."""
+    disk = os.statvfs(place)
+    reserve = int(min(_RESERVE_BYTES, disk.f_blocks * disk.f_frsize * _RESERVE_FRACTION) * (1 - usable_share))
+    return (
+        f"its disk is down to the reserve of {reserve >> 20} MiB" if disk.f_bavail * disk.f_frsize < reserve else None
+    )
 
 
 def save_json(path: str, value: object) -> None:

@@ -13,10 +13,10 @@ def keep_large_blocks() -> None:
 @contextlib.contextmanager
 def long_lived() -> Iterator[None]:
     """For building much that stays. The collector would scan it again and again, and find nothing."""
-    gc.unfreeze()  # What the last such block built may be garbage by now.
     gc.disable()
     try:
         yield
     finally:
-        gc.freeze()
+        gc.freeze()  # With the next line, this moves it all to the oldest generation unscanned.
+        gc.unfreeze()
         gc.enable()

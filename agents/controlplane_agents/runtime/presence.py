@@ -3,7 +3,7 @@
 import asyncio
 import os
 import socket
-import time
+from collections.abc import Callable
 from typing import Any
 
 from controlplane_agents.runtime import log
@@ -12,23 +12,23 @@ from controlplane_schemas.bus import Bus
 from controlplane_schemas.timing import HEARTBEAT_SECONDS
 
 _UNANSWERED_SECONDS = 0.2
+_READY_POLL_SECONDS = 0.1
+_POLLS_TO_GET_READY = 20
 
 
 class Presence:
     def __init__(self, kind: str) -> None:
         self.kind = kind
         self.process = os.urandom(8).hex()
-        self._sent_at = float("-inf")
+        self.has_led = False
+        self.trouble: Callable[[], str | None] = lambda: None
         self._answered = False
 
-    @property
-    def is_due(self) -> bool:
-        return time.monotonic() - self._sent_at >= HEARTBEAT_SECONDS
-
-    def beat(self, bus: Bus, role: str, reply_to: str | None = None, leaving: bool = False) -> None:
-        self._sent_at = time.monotonic()
+    def _beat(self, bus: Bus, role: str, reply_to: str | None = None, leaving: bool = False) -> None:
         who = {"process": self.process, "kind": self.kind, "host": socket.gethostname(), "role": role}
-        event = {"type": "component.heartbeat", "id": self.process, **who, "leaving": leaving}
+        event = {"type": "component.heartbeat", "id": self.process, **who, "leaving": leaving, "has_led": self.has_led}
+        if trouble := self.trouble():
+            event["trouble"] = trouble
         body = next(wire.encode([{**event, "log_level": log.level_of(self.kind)}]))
         bus.publish(routes.COMMANDS, [routes.MANAGER_KEY], body, reply_to)
 
@@ -37,12 +37,17 @@ class Presence:
             self._answered = True
             log.set_level(self.kind, reply["level"])
 
-    async def keep_beating(self, bus: Bus, role: str, reply_to: str, stopping: asyncio.Event) -> None:
+    async def keep_beating(self, bus: Bus, role: str, reply_to: str | None, stopping: asyncio.Event) -> None:
         try:
+            for _ in range(_POLLS_TO_GET_READY):  # So that whoever hears of a new standby can usually rely on it.
+                if not self.trouble():
+                    break
+                await asyncio.sleep(_READY_POLL_SECONDS)
             while True:
-                self.beat(bus, role, reply_to)
+                self._beat(bus, role, reply_to)
                 await asyncio.sleep(_UNANSWERED_SECONDS)
-                await asyncio.sleep(HEARTBEAT_SECONDS - _UNANSWERED_SECONDS if self._answered else 0)
+                if (self._answered or reply_to is None) and not self.trouble():
+                    await asyncio.sleep(HEARTBEAT_SECONDS - _UNANSWERED_SECONDS)
         finally:
             if stopping.is_set():
-                self.beat(bus, role, leaving=True)
+                self._beat(bus, role, leaving=True)

@@ -51,7 +51,7 @@ class KeeperOrders(TypedDict):
     settings: NotRequired[KeeperSettings]
     """They come first on each link."""
     heard: NotRequired[float]
-    """The manager has just been heard."""
+    """When, by the monotonic clock, the node sent the last report that the manager has answered."""
     expire_output: NotRequired[Seconds]
     """Remove the output of allocations that ended longer ago than this."""
     cluster: NotRequired[Token]

@@ -152,6 +152,8 @@ class Hello(TypedDict):
     """The cluster that the held launches belong to."""
     served: NotRequired[FromManager]
     """The last leader that it took orders from."""
+    ticket: NotRequired[Token]
+    """The manager's latest. Each is good for one hello."""
     clock: NotRequired[float]
     cpus: CpuCount
     memory_mib: NotRequired[Mebibytes]
@@ -184,6 +186,7 @@ class Welcome(FromManager):
     type: Literal["node.welcome"]
     session: Token
     trust: Trust
+    ticket: NotRequired[Token]
 
 
 class Rejected(FromManager):
@@ -196,6 +199,7 @@ class Resync(FromManager):
     """Start a new session. Without `session` it is a new leader's call to every node."""
 
     type: Literal["node.resync"]
+    ticket: NotRequired[Token]
     session: NotRequired[Token]
 
 

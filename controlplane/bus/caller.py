@@ -1,4 +1,4 @@
-"""The controller's own requests, to the manager and to nodes."""
+"""A daemon's own requests, to the manager and to nodes."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from controlplane_schemas.bus import Message
 _ANSWER_SECONDS = 1.0
 _PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 0.25
-_TRY_AGAIN = ("unroutable", "not_ready")
+_TRY_AGAIN = ("unroutable", "not_ready", "working", "unavailable")
 
 
 class Silence(Exception):
