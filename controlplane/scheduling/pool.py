@@ -34,6 +34,7 @@ class Pool:
         """Of the usable nodes."""
         self.largest = Machine(0)
         """No usable node has more of anything."""
+        self.most_tasks_on_a_node = MAX_TASKS_PER_NODE
         self.counts_suffice = True
         """Whether a plain shape fits whenever enough CPUs are free, and a released CPU is always a free one."""
         self.by_end: list[tuple[float, int, Holding]] = []
@@ -72,7 +73,7 @@ class Pool:
         cpus, memory, gpus, _, reservations = zip(Machine(0), *self.usable.values(), strict=True)
         self.total = Machine(sum(cpus), sum(memory), sum(gpus))
         self.largest = Machine(max(cpus), max(memory), max(gpus))
-        self.counts_suffice = not any(reservations) and self.largest.cpus <= MAX_TASKS_PER_NODE
+        self.counts_suffice = not any(reservations) and self.largest.cpus <= self.most_tasks_on_a_node
 
     def can_count(self, shape: Shape) -> bool:
         """Whether counting CPUs tells when the shape will fit."""
@@ -187,7 +188,10 @@ class Pool:
         if shape not in self._idle_fits:
             if len(self._idle_fits) > _MOST_SHAPES_REMEMBERED:
                 self._idle_fits.clear()
-            self._idle_fits[shape] = place_on_idle(shape, self.usable, self.largest)
+            if self.counts_suffice and is_plain(shape) and shape.tasks <= self.total.cpus:
+                self._idle_fits[shape] = place_plain(shape.tasks, self.usable, self.largest.cpus)
+            else:
+                self._idle_fits[shape] = place_on_idle(shape, self.usable, self.largest)
         return self._idle_fits[shape]
 
 

@@ -14,9 +14,11 @@ from controlplane.scheduling.pool import Pool
 from controlplane.scheduling.preemption import Preemption
 from controlplane.scheduling.queue import Entry, Queue
 
-__all__ = ["POLICIES", "Holding", "JobClass", "Request", "Scheduler", "Wait"]
+__all__ = ["BACKFILL_DEPTH", "DEFAULT_POLICY", "POLICIES", "Holding", "JobClass", "Request", "Scheduler", "Wait"]
 
 POLICIES = ("fcfs", "easy", "fairshare")
+DEFAULT_POLICY = "fairshare"
+BACKFILL_DEPTH = 1000
 
 _MOST_AHEAD_IN_A_FORECAST = 100
 _NODES_SEARCHED_FOR_EACH_REQUEST = 2
@@ -25,9 +27,9 @@ _NODES_SEARCHED_FOR_EACH_REQUEST = 2
 class Scheduler:
     def __init__(
         self,
-        policy: str = "fairshare",
+        policy: str = DEFAULT_POLICY,
         classes: Mapping[str, JobClass] | None = None,
-        backfill_depth: int | None = 1000,
+        backfill_depth: int | None = BACKFILL_DEPTH,
     ) -> None:
         """A backfill pass looks at `backfill_depth` requests. With None it looks at all, and is exact."""
         if policy not in POLICIES:
@@ -52,6 +54,11 @@ class Scheduler:
         if self._pool.machines.get(node) != machine or usable != (node in self._pool.usable):
             self._pool.set_node(node, machine, usable)
             self._nodes_changed = self._undecided = True
+
+    def count_only(self, cpus: int) -> None:
+        """In place of any node: CPUs that have no location. Requests must then be for tasks of one CPU and no more."""
+        self._pool.most_tasks_on_a_node = cpus
+        self.set_node("all", Machine(cpus), usable=True)
 
     def remove_node(self, node: str) -> None:
         self._pool.set_node(node, None, usable=False)
