@@ -16,7 +16,18 @@ from controlplane_schemas.limits import MAX_INTEGER
 from controlplane_schemas.routes import ROUTES
 from controlplane_schemas.wire import Event, InvalidEvent
 
-_SUBJECTS = ("jobs", "output", "system", "journal", "nodes", "bootstrap", "keeper", "devices", "topologies")
+_SUBJECTS = (
+    "jobs",
+    "output",
+    "system",
+    "journal",
+    "nodes",
+    "bootstrap",
+    "keeper",
+    "devices",
+    "topologies",
+    "workloads",
+)
 _SCALARS = (str, int, types.NoneType)
 _FAULTS_SHOWN = 3
 _MANY_RECORDS = 8
