@@ -20,6 +20,20 @@ if TYPE_CHECKING:
     from controlplane.errors import Refused as Refused
     from controlplane.errors import Unreachable as Unreachable
     from controlplane.errors import UsageError as UsageError
+    from controlplane.scheduling.model import JobClass as JobClass
+    from controlplane.workloads.additions import add_to_replay as add_to_replay
+    from controlplane.workloads.catalog import Workloads as Workloads
+    from controlplane.workloads.catalog import load_workloads as load_workloads
+    from controlplane.workloads.export import export_history as export_history
+    from controlplane.workloads.faults import InvalidWorkload as InvalidWorkload
+    from controlplane.workloads.model import WorkloadJob as WorkloadJob
+    from controlplane.workloads.outcomes import Outcome as Outcome
+    from controlplane.workloads.platform import Platform as Platform
+    from controlplane.workloads.replaying import replay as replay
+    from controlplane.workloads.results import Results as Results
+    from controlplane.workloads.simgrid import load_platform as load_platform
+    from controlplane.workloads.simulation import Simulation as Simulation
+    from controlplane.workloads.simulation import simulate as simulate
     from controlplane_agents.devices.channels import Stopped as Stopped
     from controlplane_agents.devices.controlled import DeviceError as DeviceError
     from controlplane_agents.devices.device import Device as Device
@@ -41,6 +55,18 @@ _NAMES = {
     "controlplane.client.client": "Client",
     "controlplane.client.results": "ClusterEvent Completed Job JobDetail Node Output Reservation Status",
     "controlplane.errors": "ControlPlaneError Refused Unreachable UsageError",
+    "controlplane.scheduling.model": "JobClass",
+    "controlplane.workloads.additions": "add_to_replay",
+    "controlplane.workloads.catalog": "Workloads load_workloads",
+    "controlplane.workloads.export": "export_history",
+    "controlplane.workloads.faults": "InvalidWorkload",
+    "controlplane.workloads.model": "WorkloadJob",
+    "controlplane.workloads.outcomes": "Outcome",
+    "controlplane.workloads.platform": "Platform",
+    "controlplane.workloads.replaying": "replay",
+    "controlplane.workloads.results": "Results",
+    "controlplane.workloads.simgrid": "load_platform",
+    "controlplane.workloads.simulation": "Simulation simulate",
 }
 _MODULE_OF = {name: module for module, names in _NAMES.items() for name in names.split()}
 

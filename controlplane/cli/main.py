@@ -24,6 +24,7 @@ COMMANDS = {
     "release": ("jobs", "let held jobs start"),
     "rerun": ("jobs", "submit an ended job again"),
     "topo": ("topo", "run a graph of devices through their states"),
+    "workload": ("workload", "check, simulate or replay a workload, or export the history as one"),
     "nodes": ("cluster", "list the nodes, or remove one"),
     "drain": ("admin", "give nodes no new work"),
     "resume": ("admin", "give drained nodes work again"),

@@ -1,0 +1,68 @@
+"""What `workload` shows: progress, and results side by side."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+
+from controlplane.cli.terminal import duration, print_table
+from controlplane.workloads.results import Summary
+
+_QUIET_SECONDS = 0.5
+_REDRAW_SECONDS = 0.1
+_BAR_WIDTH = 30
+_COUNT, _RATIO = "{:,}".format, "{:,.2f}".format
+_ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "nodes": ("nodes", _COUNT),
+    "jobs": ("jobs", _COUNT),
+    "succeeded": ("succeeded", _COUNT),
+    "failed": ("failed", _COUNT),
+    "timed_out": ("timed out", _COUNT),
+    "killed": ("killed", _COUNT),
+    "rejected": ("rejected", _COUNT),
+    "preemptions": ("preemptions", _COUNT),
+    "makespan": ("last end", duration),
+    "utilisation": ("utilisation", "{:.1%}".format),
+    "mean_waiting_time": ("mean wait (s)", _RATIO),
+    "median_waiting_time": ("median wait (s)", _RATIO),
+    "p95_waiting_time": ("95% wait (s)", _RATIO),
+    "max_waiting_time": ("longest wait (s)", _RATIO),
+    "mean_bounded_slowdown": ("bounded slowdown", _RATIO),
+    "longest_queue": ("longest queue", _COUNT),
+}
+_SHOWN_IF_ANY = ("failed", "timed_out", "killed", "rejected", "preemptions")
+
+
+def dropped_lines(dropped: Mapping[str, int]) -> str:
+    reasons = "; ".join(f"{reason}: {lines:,}" for reason, lines in dropped.items())
+    return f"SWF lines dropped: {sum(dropped.values()):,} ({reasons})"
+
+
+def print_summaries(summaries: list[Summary]) -> None:
+    rows = []
+    for field, (label, show) in _ROWS.items():
+        values = [getattr(summary, field) for summary in summaries]
+        if any(values) or field not in _SHOWN_IF_ANY:
+            rows.append([label, *map(show, values)])
+    print_table(["policy", *(summary.policy for summary in summaries)], rows)
+    if summaries[0].dropped:
+        print(dropped_lines(summaries[0].dropped))
+
+
+@contextlib.contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
+    """On a terminal only, and only once the run has turned out to be long."""
+    due, is_drawn = time.monotonic() + _QUIET_SECONDS, False
+
+    def draw(done: int, total: int) -> None:
+        nonlocal due, is_drawn
+        if time.monotonic() >= due:
+            due, is_drawn = time.monotonic() + _REDRAW_SECONDS, True
+            bar = ("#" * (_BAR_WIDTH * done // (total or 1))).ljust(_BAR_WIDTH, ".")
+            os.write(2, f"\r{label} [{bar}] {done:,} of {total:,} jobs\x1b[K".encode())
+
+    try:
+        yield draw if os.isatty(2) else None
+    finally:
+        if is_drawn:
+            os.write(2, b"\r\x1b[K")
