@@ -41,9 +41,11 @@ class Caller:
             self.take(reply)
 
     @contextlib.contextmanager
-    def listening(self, listener: Callable[[Any], None]) -> Iterator[Callable[[dict[str, Any]], None]]:
+    def listening(
+        self, listener: Callable[[Any], None], request_id: str | None = None
+    ) -> Iterator[Callable[[dict[str, Any]], None]]:
         """Gives a function that sends requests under one id. `listener` gets every reply to them."""
-        request_id = next(self._ids)
+        request_id = request_id or next(self._ids)
         self._listeners[request_id] = listener
         try:
             yield lambda request: self._port.send({**request, "id": request_id})
@@ -54,7 +56,7 @@ class Caller:
         """Repeat it until it is answered, or `seconds` have passed."""
         replies: asyncio.Queue[Any] = asyncio.Queue()
         until, pause = self._loop.time() + seconds, _PAUSE_SECONDS
-        with self.listening(replies.put_nowait) as send:
+        with self.listening(replies.put_nowait, request.get("id")) as send:
             while (left := until - self._loop.time()) > 0:
                 send(request)
                 with contextlib.suppress(TimeoutError):

@@ -19,7 +19,7 @@ from controlplane_schemas import routes, wire
 from controlplane_schemas.bus import Bus
 
 _ANSWER_SECONDS = 3.0
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.1
 _MESSAGES_A_TURN = 20
 
 
@@ -51,7 +51,7 @@ class Election:
         self._heard = Witnesses()
 
     def hear(self, event: Any) -> None:
-        if event["type"] == "journal.progress" and not event.get("leaving"):
+        if event["type"] == "journal.progress" and not event.get("leaving") and event["store"] != self._seat.identity:
             self._heard.stores[event["store"]] = event
         elif event["type"] == "node.hello":
             served = event.get("served")
@@ -67,14 +67,14 @@ class Election:
             footing, term, offset = await _read_to_new_marker(bus, store, 0)
         last, roster = store.position(), store.roster()
         nodes = [node["name"] for node in store.nodes() if node["state"] == "up"]
-        candidate = Candidate(seat.identity, last_entry(last), roster, footing, nodes)
+        candidate = Candidate(seat.identity, last_entry(last), roster, footing, nodes, seat.has_stood_by)
         if footing == "foreign" and not seat.take_over:
             raise Fatal(
                 "the broker's journal belongs to another cluster than this store; use that cluster's CPLANE_HOME, "
                 "give this one a virtual host of its own, or replace that cluster with --take-over"
             )
         was_forced = await self._wait_for_consent(candidate, explain)
-        has_gap = was_forced and footing != "joined"
+        has_gap = was_forced and footing != "joined" and last is not None
         base = last or Position(os.urandom(8).hex(), "", 0, 0, 0)
         # After a gap nobody knows which epochs have been used, but the clock is beyond them all.
         epoch = max(base.epoch + 1, int(now) if has_gap else 0)
@@ -98,6 +98,7 @@ class Election:
             if not (objection.lapses or seat.take_over):
                 if self._heard.stores and (is_late or candidate.footing != "none"):
                     raise StepDown(objection.message)
+                self._port.send(seat.progress(candidate.last))  # A split broker may have given another the lock too.
                 explain(f"the manager on {seat.host} cannot lead: {objection.message}")
                 if told != objection:
                     told = objection

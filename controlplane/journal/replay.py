@@ -49,7 +49,7 @@ class Replay:
         self.position = store.position()
         self.footing: Footing = "none"
         self.term: str | None = None
-        """That of the latest marker."""
+        """That of the latest marker, once it is known."""
         self._store = store
         self._pieces: list[bytes] = []
         self._first_offset = 0
@@ -72,11 +72,15 @@ class Replay:
         follows = (entry["seq"] - 1, entry["after"]) == ((last.seq, last.term) if last else (0, None))
         if last and entry["cluster"] != last.cluster:
             self.footing = "foreign"
+        elif follows and self.term is None:
+            self.footing = "none"  # A marker that has expired may have made it void.
         elif follows and len(pieces) == entry["pieces"]:
             self._apply(entry, b"".join(pieces))
             self.footing = "joined"
+        elif self._store.has_entry(entry["term"], entry["epoch"], entry["seq"]):
+            self.footing, self.term = "joined", entry["term"]
         else:
-            self.footing = "joined" if self._store.has_entry(entry["term"], entry["epoch"], entry["seq"]) else "apart"
+            self.footing = "apart"
 
     def _apply(self, entry: JournalEntry, data: bytes) -> None:
         changes = [(table, tuple(key), row) for table, key, row in json.loads(data)]

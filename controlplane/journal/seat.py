@@ -3,9 +3,11 @@
 import os
 import socket
 from dataclasses import dataclass, field
+from typing import Any
 
 from controlplane.store.sqlite import RESTORE, Store, StoreError
 from controlplane_agents.runtime.files import load_json, save_json
+from controlplane_schemas.events.journal import LastEntry
 
 STORE = "store.db"
 IDENTITY = "identity.json"
@@ -21,6 +23,17 @@ class Seat:
     """Lead at the next chance, even if another store may be newer."""
     alone: bool = False
     """No other manager can reach this bus."""
+    has_stood_by: bool = False
+
+    def progress(self, last: LastEntry | None) -> dict[str, Any]:
+        roster, who = self.store.roster(), {"store": self.identity, "host": self.host}
+        return {
+            "type": "journal.progress",
+            "id": "progress",
+            **who,
+            "last": last,
+            "writer": roster and roster["leader"],
+        }
 
 
 def open_seat(folder: str, alone: bool = False) -> Seat:

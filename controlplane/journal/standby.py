@@ -30,6 +30,7 @@ class Standby:
         self._port = port
         self._caller = caller
         self._seat = seat
+        seat.has_stood_by = True
         self._log = structlog.get_logger(component="manager")
         self._last = last_entry(seat.store.position())
         self._leader: LastEntry | None = None
@@ -49,12 +50,9 @@ class Standby:
         self.trouble = trouble
         self._seat.take_over &= trouble is not None
 
-    def _progress(self) -> dict[str, Any]:
-        return {"type": "journal.progress", "store": self._seat.identity, "host": self._seat.host, "last": self._last}
-
     def report(self, **more: bool) -> None:
         """With no reply, and at once: the leader's users are waiting for it."""
-        event = {**self._progress(), "id": "standby", **more}
+        event = {**self._seat.progress(self._last), **more}
         self._port.bus.publish(routes.COMMANDS, [routes.MANAGER_KEY], next(wire.encode([event])))
 
     async def run(self) -> NoReturn:
@@ -86,7 +84,7 @@ class Standby:
         seen, since = self._last, loop.time()
         with self._caller.listening(replies.put_nowait) as send:
             while True:
-                send(self._progress())
+                send(self._seat.progress(self._last))
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_REPORT_SECONDS):
                         while True:

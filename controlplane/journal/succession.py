@@ -34,10 +34,22 @@ class Candidate(NamedTuple):
     footing: Footing
     nodes: list[str]
     """Those that were up at its last entry."""
+    has_stood_by: bool
 
 
 def rank(last: LastEntry | None) -> tuple[int, int]:
     return (last["epoch"], last["seq"]) if last else (0, 0)
+
+
+def _is_newer(other: Progress, candidate: Candidate, heard: Witnesses) -> bool:
+    theirs, own = other["last"], candidate.last
+    if theirs is None or own is None:
+        return theirs is not None
+    # A leader acts on nothing that it has not committed itself.
+    committed = {store: each["last"] for store, each in heard.stores.items()} | {candidate.store: own}
+    by_writer = committed.get(other.get("writer") or "")
+    is_unused = by_writer is not None and by_writer["seq"] + 1 == theirs["seq"] and rank(by_writer) < rank(theirs)
+    return theirs["cluster"] == own["cluster"] and rank(theirs) > rank(own) and not is_unused
 
 
 def objection_to(candidate: Candidate, heard: Witnesses) -> Objection | None:
@@ -49,12 +61,10 @@ def objection_to(candidate: Candidate, heard: Witnesses) -> Objection | None:
             f"this store lacks entries that the journal no longer holds; start the last leader, or {_FORCE}"
         )
     for other in heard.stores.values():
-        if (
-            (theirs := other["last"])
-            and rank(theirs) > rank(last)
-            and (not last or theirs["cluster"] == last["cluster"])
-        ):
+        if _is_newer(other, candidate, heard):
             return Objection(f"the manager on {other['host']} has a newer store")
+    if last is None and candidate.has_stood_by:
+        return Objection(f"this store is empty, and another manager was here first; start that one, or {_FORCE}")
     if last is None or roster is None:
         return None
     for node, served in heard.nodes.items():

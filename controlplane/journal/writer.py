@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 
 import structlog
 
@@ -106,8 +107,11 @@ class Journal:
         """The lock alone does not fence: a broker that is split in two can give it out twice."""
         term = self.position.term
         async with contextlib.aclosing(await self._bus.read(offset)) as messages:
-            while True:
-                for event in events_in((await next_message(messages))[1]):
+            for expected in itertools.count(offset):
+                at, body = await next_message(messages)
+                if at != expected:
+                    raise BusError("the journal no longer shows whether another manager has taken over")
+                for event in events_in(body):
                     if event["type"] == "journal.marker" and event["term"] != term:
                         raise BusError("another manager has taken over")
                     if event["term"] == term and event.get("seq") == seq:

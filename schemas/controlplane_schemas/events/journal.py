@@ -41,6 +41,8 @@ class Progress(Request):
     store: Token
     host: Name
     last: LastEntry | None
+    writer: NotRequired[Token | None]
+    """The store whose manager wrote that entry."""
     leaving: NotRequired[bool]
 
 
