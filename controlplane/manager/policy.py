@@ -14,7 +14,7 @@ STOCK_CLASSES = MappingProxyType(
         "high": JobClass(weight=200),
         DEFAULT_CLASS: JobClass(weight=100),
         "low": JobClass(weight=50),
-        "background": JobClass(weight=1, preemptible=True),
+        "background": JobClass(priority=20, preemptible=True),
     }
 )
 ADMINS_ONLY = MappingProxyType({"urgent": frozenset[str](), "high": frozenset[str]()})

@@ -1,5 +1,6 @@
 """The cluster that needs no set-up."""
 
+import resource
 import signal
 import socket
 import stat
@@ -88,3 +89,10 @@ def test_a_damaged_store_is_reported_and_left_alone(fresh):
     assert done.returncode == 1
     assert "is damaged" in done.stderr
     assert (fresh.home / "embedded" / "store.db").read_text().startswith("not a database")
+
+
+def test_output_that_cannot_be_kept_fails_the_job_with_that_reason(fresh):
+    fresh.ok("local", "start", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (8 << 20, 8 << 20)))
+    ended = fresh.client.wait(fresh.submit("yes"))
+    assert (ended.state, ended.reason, ended.exit_code) == ("failed", "spool_full", 125)
+    assert len(fresh.ok("logs", ended.id)) > 7 << 20

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 
 import pytest
 
@@ -113,3 +114,15 @@ def test_the_owner_is_the_validated_account_unless_a_gateway_names_another(netwo
 
     network.run(scenario())
     assert [job["owner"] for job in jobs_in(seat)] == ["alice", "bob"]
+
+
+def test_a_disk_that_is_down_to_its_reserve_is_named_in_the_status_and_the_refusal(network, seat, monkeypatch):
+    monkeypatch.setattr(os, "statvfs", lambda _: os.statvfs_result((1, 1 << 20, 100_000, 9, 9, 0, 0, 0, 0, 0)))
+
+    async def scenario():
+        async with leading(network, seat) as caller:
+            return (await caller.ask("job.submit", spec=job_spec()))["message"], await caller.status()
+
+    refusal, status = network.run(scenario())
+    assert status["components"][0]["health"] == "its disk is down to the reserve of 256 MiB"
+    assert status["components"][0]["health"] in refusal

@@ -258,3 +258,32 @@ def test_an_onlooker_on_the_commands_does_not_keep_a_standby_from_taking_over(ne
         return other.store.position().epoch
 
     assert network.run(scenario()) == 2
+
+
+@pytest.mark.parametrize("network", ["memory"], indirect=True)
+def test_what_a_stream_loses_with_the_leaders_power_is_still_with_the_standby(network, seat, other):
+    async def scenario():
+        async with pair(network, seat, other) as (leader, _, caller):
+            jobs = [await caller.submit() for _ in range(5)]
+            leader.cancel()
+            await network.disconnect_all()
+            for _ in jobs:
+                network._memory.journal.pop()
+            return (await insist(network, "job.submit", spec=job_spec()))["job"]
+
+    assert network.run(scenario()) == 6 == len(jobs_in(other))
+
+
+def test_a_leader_whose_store_cannot_be_written_lets_go_and_acknowledges_nothing_more(network, seat, other):
+    async def scenario():
+        async with pair(network, seat, other) as (leader, _, caller):
+            seat.store._db.execute("PRAGMA max_page_count = 1")
+            command = {"id": "insisted", "spec": job_spec(env={"BIG": "x" * 100_000})}
+            unanswered = asyncio.ensure_future(caller.ask("job.submit", **command))
+            with pytest.raises(Fatal, match="disk is full"):
+                await leader
+            assert not unanswered.done()
+            unanswered.cancel()
+            return (await insist(network, "job.submit", **command))["job"]
+
+    assert network.run(scenario()) == 1 == len(jobs_in(other))

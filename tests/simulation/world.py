@@ -216,7 +216,7 @@ class World:
 
 
 def simulate(seed, story=None, validate=False):
-    """Raises Broken. `story` gets a line for each thing that happened. Validation doubles the time, and decides nothing."""
+    """Raises Broken. `story` gets a line for each thing that happens. Validation is slow, and decides nothing."""
     with contextlib.ExitStack() as stack:
         world = World(seed, stack.enter_context(tempfile.TemporaryDirectory()), story)
         patches = {
