@@ -56,7 +56,7 @@ def read_lines(path: str | os.PathLike[str]) -> list[str]:
         raise UsageError(f"{os.fspath(path)} is larger than the limit of {limits.MAX_COMMAND_BYTES:,} bytes; split it")
     if "\0" in text:
         raise UsageError(f"{os.fspath(path)} contains NUL characters; save it as UTF-8 text")
-    return [line for line in text.split("\n") if line.strip()]
+    return [line.rstrip(" ") for line in text.split("\n") if line.strip()]
 
 
 def line_fields(source: str | os.PathLike[str] | Iterable[str], array: str | None) -> dict[str, Any]:

@@ -53,7 +53,7 @@ def test_dependencies_and_constraints_read_as_in_slurm():
 
 
 @pytest.mark.parametrize(
-    "content", [b"a\nb c\n", b"a\nb c", b"\xef\xbb\xbfa\r\nb c\r\n", b"a\rb c\r", b"\n\na\n \t\nb c\n\n"]
+    "content", [b"a\nb c\n", b"a\nb c", b"\xef\xbb\xbfa\r\nb c\r\n", b"a \rb c  \r", b"\n\na\n \t\nb c\n\n"]
 )
 def test_a_file_of_lines_reads_the_same_however_it_was_saved(tmp_path, content):
     (tmp_path / "f").write_bytes(content)
