@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -124,3 +125,17 @@ def test_the_process_mapping_expands_to_each_ranks_node(counts, distribution):
     blocks = [map(int, block) for block in re.findall(r"\((\d+),(\d+),(\d+)\)", process_mapping(positions))]
     once = [node for first, nodes, each in blocks for node in range(first, first + nodes) for _ in range(each)]
     assert list(itertools.islice(itertools.cycle(once), len(positions))) == positions
+
+
+@pytest.mark.parametrize(("sender", "is_heard"), [("n2", True), ("stranger", False)])
+def test_only_a_steps_own_nodes_bring_keys_to_its_fence(sender, is_heard):
+    def node(name, send):
+        host = Host(send, None, lambda _: None, lambda *_: mock.Mock())
+        spec = {"programs": [{"argv": ["a"], "tasks": 2}], "cwd": "/"}
+        layout = Layout("c", 1, spec, {"id": 7, "nodes": ["n1", "n2"], "counts": [1, 1]}, name)
+        return Bootstrap(layout, Hub(["n1", "n2"], name, None, host), host)
+
+    results, root = [], node("n1", lambda *_: None)
+    root.exchange("f", None, b"own", results.append)
+    node("n2", lambda event, _: root.receive({**event, "node": sender})).exchange("f", None, b"key", None)
+    assert results == [[b"own", b"key"]] * is_heard
