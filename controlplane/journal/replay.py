@@ -50,6 +50,7 @@ class Replay:
         self.footing: Footing = "none"
         self.term: str | None = None
         """That of the latest marker, once it is known."""
+        self._has_seen_marker = False
         self._store = store
         self._pieces: list[bytes] = []
         self._first_offset = 0
@@ -57,9 +58,11 @@ class Replay:
     def take(self, offset: int, body: bytes) -> None:
         for event in events_in(body):
             if event["type"] == "journal.marker":
-                self.term = event["term"]
+                self.term, self._has_seen_marker = event["term"], True
             elif self.term in (None, event["term"]):  # Else it is from a leader that had already been replaced.
                 self._take_piece(offset, event)
+            elif not self._has_seen_marker and self.position and event["epoch"] > self.position.epoch:
+                self.footing, self.term = "apart", None  # So the store's own last entry was void.
 
     def _take_piece(self, offset: int, entry: JournalEntry) -> None:
         if entry["piece"] == 0:
@@ -73,7 +76,7 @@ class Replay:
         if last and entry["cluster"] != last.cluster:
             self.footing = "foreign"
         elif follows and self.term is None:
-            self.footing = "none"  # A marker that has expired may have made it void.
+            pass  # A marker that has expired may have made it void.
         elif follows and len(pieces) == entry["pieces"]:
             self._apply(entry, b"".join(pieces))
             self.footing = "joined"

@@ -6,7 +6,7 @@ from collections import deque
 from functools import partial
 
 from controlplane.bus.memory import topic_matches
-from controlplane_schemas import routes
+from controlplane_schemas import routes, wire
 from controlplane_schemas.bus import BusError, Message, QueueTaken
 
 NOTICED_AFTER = 6.0
@@ -18,7 +18,7 @@ class FaultyBroker:
         self.is_up, self.mishap_rate = True, 0.0
         self.buses, self.holders, self.bindings, self.readers = [], {}, [], []
         self.stream, self.first_offset = [], 0
-        self._routes = {}
+        self.delayed, self._routes = [], {}
 
     async def connect(self, process, account):
         await asyncio.sleep(0.002)
@@ -71,6 +71,8 @@ class FaultyBroker:
 
     def go_down(self):
         self.is_up = False
+        while self.delayed:
+            self.delayed.pop().cancel()
         for bus in list(self.buses):
             self.drop(bus)
 
@@ -81,8 +83,10 @@ class FaultyBroker:
                 self.stream.pop()
 
     def expire(self, count):
-        """Retention goes by size, so it never takes the newest."""
-        count = max(0, min(count, len(self.stream) - 6))
+        """Retention goes by size, so it never takes the newest messages, or the last entry of the newest leader."""
+        epochs = [wire.decode(body)["events"][0].get("epoch", 0) for body in self.stream]
+        newest = max(range(len(epochs)), key=lambda at: (epochs[at], at), default=0)
+        count = max(0, min(count, newest, len(self.stream) - 4))
         self.first_offset += count
         del self.stream[:count]
 
@@ -173,7 +177,8 @@ class FaultyBus:
         if mishap in (False, "repeat"):
             self._up(send)
         if mishap in ("repeat", "delay"):
-            self._loop.call_later(self._rng.choice([0.01, 0.5, 8]) * self._rng.random(), send, context=broker.context)
+            delay = self._rng.choice([0.01, 0.5, 8]) * self._rng.random()
+            broker.delayed.append(self._loop.call_later(delay, send, context=broker.context))
 
     async def append(self, body):
         await self._ask(self._broker.append, body)
