@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import pika
 
 from controlplane.bus.address import BrokerAddress
-from controlplane.bus.rabbit_connection import RabbitConnection
+from controlplane.bus.rabbit_queues import QueueHolder
 from controlplane.bus.rotation import CONNECT_SECONDS, Rotation
 from controlplane_schemas import routes
-from controlplane_schemas.bus import AccessRefused, BusError, Message
+from controlplane_schemas.bus import AccessRefused, BusError, Message, QueueTaken
 from controlplane_schemas.limits import MIB
 
 HEARTBEAT_SECONDS = 5
@@ -58,12 +58,11 @@ class _Reader:
             self._channel.close()
 
 
-class RabbitBus(RabbitConnection):
+class RabbitBus(QueueHolder):
     def __init__(self, address: BrokerAddress) -> None:
         super().__init__(address)
         self.account = address.account
         self.on_returned: Callable[[Message], None] = lambda _: None
-        self._channel: Any = None
         self._journal_channel: Any = None
         self._opening_journal = asyncio.Lock()
         self._appended = 0
@@ -77,7 +76,6 @@ class RabbitBus(RabbitConnection):
         bus = cls(address)
         try:
             await bus._open(heartbeat, timeout)
-            bus._channel = await bus._open_channel()
         except BaseException:
             bus._fail(BusError("the connection was abandoned"))
             raise
@@ -109,38 +107,19 @@ class RabbitBus(RabbitConnection):
         await self._ask(channel.queue_bind, routes.JOURNAL, routes.JOURNAL, "#")
         # An earlier release's classic queue is left as it is, even while its node is down.
         classic = (pika.spec.PRECONDITION_FAILED, pika.spec.NOT_FOUND)
-        if await self._try_declare(routes.DEAD, classic, durable=True, arguments=_DEAD_ARGUMENTS):
+        if not await self._try_declare(routes.DEAD, classic, durable=True, arguments=_DEAD_ARGUMENTS):
             await self._ask(channel.queue_bind, routes.DEAD, routes.DEAD, "#")
 
     async def claim(self, queue: str) -> bool:
-        return await self._try_declare(queue, (pika.spec.RESOURCE_LOCKED,), exclusive=True)
-
-    async def _try_declare(self, queue: str, harmless: tuple[int, ...], **options: Any) -> bool:
-        """On a channel of its own, because a refusal closes that."""
-        channel = await self._call(lambda done: self._connection.channel(on_open_callback=done))
-
-        def declare(done: Callable[[Any], None]) -> None:
-            def closed(_: Any, error: BaseException) -> None:
-                if getattr(error, "reply_code", None) in harmless:
-                    done(False)
-                else:
-                    self._on_channel_closed(channel, error)
-
-            def declared(_: Any) -> None:
-                done(True)
-                if channel.is_open:
-                    channel.close()
-
-            channel.add_on_close_callback(closed)
-            channel.queue_declare(queue, **options, callback=declared)
-
-        return bool(await self._call(declare))
+        return await self._hold(queue, is_lock=True)
 
     async def consume(
         self, queue: str, bindings: Sequence[tuple[str, str]], deliver: Callable[[Message], None]
     ) -> None:
-        channel = self._channel
-        await self._ask(channel.queue_declare, queue, exclusive=True)
+        if not await self._hold(queue, is_lock=False):
+            self._fail(QueueTaken(f"another connection holds {queue}"))
+            raise await self.wait_closed()
+        channel, queue = self._channel, self._held[queue]
         for exchange, pattern in bindings:
             await self._ask(channel.queue_bind, queue, exchange, pattern)
         await self._ask(

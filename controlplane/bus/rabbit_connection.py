@@ -38,6 +38,7 @@ class RabbitConnection:
         self._pending: dict[asyncio.Future[Any], float] = {}
         """The seconds that each call has left."""
         self._connection: Any = None
+        self._channel: Any = None
 
     async def _open(self, heartbeat: int, timeout: float) -> None:
         address = self._address
@@ -62,6 +63,7 @@ class RabbitConnection:
         await self._call(start, timeout + _TICK_SECONDS)  # pika's own timeout leaves out the name's look-up.
         self._connection.add_on_connection_blocked_callback(self._on_alarm)
         self._connection.add_on_connection_unblocked_callback(self._on_alarm)
+        self._channel = await self._open_channel()
 
     def _tick(self) -> None:
         """Ticks are counted, not the clock read: neither an alarm nor a stall of this process is the node's fault."""
@@ -96,6 +98,28 @@ class RabbitConnection:
         channel.add_on_close_callback(self._on_channel_closed)
         channel.add_on_cancel_callback(lambda _: self._fail(BusError("the broker removed a queue that was in use")))
         return channel
+
+    async def _try_declare(self, queue: str, harmless: tuple[int, ...], **options: Any) -> int | None:
+        """The code of a `harmless` refusal, if there is one. It has a channel of its own, which that closes."""
+        channel = await self._call(lambda done: self._connection.channel(on_open_callback=done))
+
+        def declare(done: Callable[[Any], None]) -> None:
+            def closed(_: Any, error: BaseException) -> None:
+                if (code := getattr(error, "reply_code", None)) in harmless:
+                    done(code)
+                else:
+                    self._on_channel_closed(channel, error)
+
+            def declared(_: Any) -> None:
+                done(None)
+                if channel.is_open:
+                    channel.close()
+
+            channel.add_on_close_callback(closed)
+            channel.queue_declare(queue, **options, callback=declared)
+
+        refusal: int | None = await self._call(declare)
+        return refusal
 
     def _fail(self, failure: BusError, chosen: bool = False) -> None:
         if self._failure:
@@ -151,11 +175,11 @@ class RabbitConnection:
             return failure
         raise AssertionError("only a failure ends this wait")
 
-    async def close(self) -> None:
+    async def close(self, at_once: bool = False) -> None:
         self._fail(BusError("the connection was closed"), chosen=True)
         try:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._closed.wait(), 0 if self.blocked else _CLOSE_SECONDS)
+                await asyncio.wait_for(self._closed.wait(), 0 if at_once or self.blocked else _CLOSE_SECONDS)
         finally:
             self._abort()
 

@@ -297,6 +297,20 @@ def test_the_classic_dead_letter_queue_of_an_earlier_release_is_no_obstacle(rabb
     assert rabbit.run(scenario())
 
 
+def test_a_queue_that_the_broker_forgets_without_a_word_ends_its_holders_connection(private_broker):
+    forget = """Name = rabbit_misc:r(<<"/">>, queue, <<"cplane.t">>), {ok, Queue} = rabbit_amqqueue:lookup(Name),
+        [catch rabbit_amqqueue:internal_delete(Each, <<"test">>) || Each <- [Name, Queue]]."""  # As 3.10 and 4 take it.
+
+    async def scenario():
+        bus = await network.connect()
+        await listen(bus, "cplane.t")
+        await asyncio.to_thread(private_broker.ctl, "eval", forget)
+        return await bus.wait_closed()
+
+    network = Network(private_broker)
+    assert "no queue 'cplane.t'" in str(network.run(scenario()))
+
+
 def refusals(url):
     """What RabbitBus and KombuLine raise."""
     with pytest.raises(BusError) as from_bus:
