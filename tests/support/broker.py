@@ -187,7 +187,7 @@ class PrivateBroker(Broker):
         shutil.rmtree(self.folder / "data")
 
     def send_signal(self, number):
-        for process in (root := psutil.Process(self._server.pid), *root.children(recursive=True)):
+        for process in (*(root := psutil.Process(self._server.pid)).children(recursive=True), root):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 

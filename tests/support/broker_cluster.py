@@ -3,9 +3,7 @@
 import contextlib
 import json
 import os
-import re
 
-from controlplane_schemas import routes
 from support.broker import PrivateBroker, free_ports, wait_until
 
 NET_TICK_SECONDS = 8
@@ -47,6 +45,6 @@ class BrokerCluster:
 
     def home_of(self, queue):
         """The node that holds an exclusive queue, or leads a replicated one."""
-        column = "pid" if queue == routes.MANAGER_QUEUE else "leader"
-        name = re.search(r"test\d+@localhost", self.nodes[0].queues(column)[queue][column]).group()
-        return next(node for node in self.nodes if node.name == name)
+        lookup = f'{{ok, Q}} = rabbit_amqqueue:lookup(rabbit_misc:r(<<"/">>, queue, <<"{queue}">>))'
+        name = self.nodes[0].ctl("eval", f"{lookup}, case amqqueue:get_pid(Q) of {{_, N}} -> N; P -> node(P) end.")
+        return next(node for node in self.nodes if node.name in name)
