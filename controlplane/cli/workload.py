@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 from controlplane.cli.parsing import Parser, checked, client_for, count
 from controlplane.cli.policy_flags import _classes as parse_classes
 from controlplane.cli.terminal import print_json, print_json_list, printable, say, tally
-from controlplane.cli.workload_report import dropped_lines, print_summaries, progress_bar
+from controlplane.cli.workload_report import dropped_lines, print_summaries, progress_bar, say_seldom
+from controlplane.client.client import Client
 from controlplane.errors import UsageError
 from controlplane.scheduling.scheduler import BACKFILL_DEPTH, POLICIES
 from controlplane.units import one_of, parse_moment, parse_time, whole_number
@@ -26,7 +27,7 @@ from controlplane.workloads.model import MAX_NODES
 from controlplane.workloads.outcomes import REJECTED
 from controlplane.workloads.platform import Platform, parse_bandwidth, parse_flops, parse_latency
 from controlplane.workloads.replaying import replay
-from controlplane.workloads.results import Results
+from controlplane.workloads.results import Results, Summary
 from controlplane.workloads.simulation import simulate
 
 _Item = TypeVar("_Item")
@@ -153,7 +154,7 @@ def _simulate(parser: Parser, words: list[str]) -> int:
     return 0
 
 
-def _show(summaries: list[Any], as_json: bool) -> None:
+def _show(summaries: list[Summary], as_json: bool) -> None:
     if not as_json:
         print_summaries(summaries)
     elif len(summaries) == 1:
@@ -172,7 +173,7 @@ def _replay(parser: Parser, words: list[str]) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _exit_on_signal)
-    with client_for(flags) as client, progress_bar("replaying") as progress:
+    with Client(flags.broker, notify=say_seldom()) as client, progress_bar("replaying") as progress:
         results = replay(client, workloads, flags.speed, platform, linger=flags.linger, progress=progress)
     _save(results, flags)
     _show([results.summary], flags.json)

@@ -5,11 +5,12 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 
-from controlplane.cli.terminal import duration, print_table
+from controlplane.cli.terminal import duration, print_table, say
 from controlplane.workloads.results import Summary
 
 _QUIET_SECONDS = 0.5
 _REDRAW_SECONDS = 0.1
+_REPEAT_SECONDS = 30.0
 _BAR_WIDTH = 30
 _COUNT, _RATIO = "{:,}".format, "{:,.2f}".format
 _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -47,6 +48,18 @@ def print_summaries(summaries: list[Summary]) -> None:
     print_table(["policy", *(summary.policy for summary in summaries)], rows)
     if summaries[0].dropped:
         print(dropped_lines(summaries[0].dropped))
+
+
+def say_seldom() -> Callable[[str], None]:
+    """A replay has many requests open, and each of them notices the same outage."""
+    quiet_until: dict[str, float] = {}
+
+    def notify(message: str) -> None:
+        if time.monotonic() >= quiet_until.get(message, 0.0):
+            quiet_until[message] = time.monotonic() + _REPEAT_SECONDS
+            say(message)
+
+    return notify
 
 
 @contextlib.contextmanager

@@ -13,6 +13,8 @@ from controlplane_schemas.trust import may_act_on
 
 SILENCE_SECONDS = 15.0
 """After which a replay counts as gone."""
+RETURN_SECONDS = 6.0
+"""Within which every replay has asked a new leader again."""
 _MOST_REPLAYS_A_USER = 100
 _MOST_WAITING = 16
 _VERDICTS_KEPT = 256
@@ -41,6 +43,7 @@ class Replays:
         self._replays: dict[tuple[str, str], _Replay] = {}
         # A verdict on what an earlier leader passed on must not be taken for one on a new addition.
         self._last_number = int(state.ledger.now * 1000)
+        self._all_known_at = state.ledger.now + RETURN_SECONDS
         self.has_news = False
         """Whether a held request might now be answered."""
 
@@ -88,7 +91,7 @@ class Replays:
             if key in each.verdicts:
                 return {"type": "reply.added", "to": request["id"], "verdict": each.verdicts[key]}
         if not any(key in each.waiting for each in self._replays.values()):
-            replay = self._find(user, request, may_hold)
+            replay = self._find(user, request, may_hold or self._state.ledger.now < self._all_known_at)
             if replay and len(replay.waiting) < _MOST_WAITING:
                 self._last_number += 1
                 replay.waiting[key] = _Addition(self._last_number, request)
@@ -98,7 +101,7 @@ class Replays:
         raise Refusal("working", "the replay has not checked the addition yet")
 
     def _find(self, user: str, request: AddToReplay, may_wait: bool) -> _Replay | None:
-        """It is worth a short wait for one that is only just starting."""
+        """It is worth a short wait for one that is only just starting, or has not found this leader yet."""
         name, owner = request.get("replay", request["workload"]), request.get("owner")
         running = [each for each in self._replays.values() if not each.is_over and owner in (None, each.owner)]
         named = [each for each in running if name in each.workloads]

@@ -90,7 +90,7 @@ def _job(fields: Fields, workload: str) -> WorkloadJob:
         size,
         fields.name("profile"),
         limit,
-        limit,
+        fields.positive("recorded_limit", MAX_TIME) if fields.has("recorded_limit") else limit,
         str(fields.values["user"]) if type(fields.values.get("user")) in (str, int) else "",
         fields.values["class"] if type(fields.values.get("class")) is str else DEFAULT_CLASS,
         hosts,

@@ -29,7 +29,7 @@ def check_name(name: str) -> str:
 def file_reader(data: bytes, path: str, whole: bool) -> Reader:
     def read(name: str, faults: Faults) -> Document:
         text = text_of(data, path)
-        if re.match(r"\s*[{\[]", text) or path.lower().removesuffix(".gz").endswith(".json"):
+        if text.lstrip().startswith(("{", "[")) or path.lower().removesuffix(".gz").endswith(".json"):
             return batsim.read(parse_json(text, path), path, os.path.dirname(path), name, faults, whole)
         return swf.read(text, path, name, faults)
 

@@ -7,8 +7,8 @@ from typing import Any
 from controlplane.client.client import Client
 from controlplane_schemas.events.workloads import Run
 
-_DIGITS = 6
-_TICK = 10.0**-_DIGITS
+_TICK = 2.0**-22
+"""The step of a Unix time in a float. Times are not rounded, so that what happened at one instant still does."""
 
 
 def export_history(client: Client, since: float | None = None, until: float | None = None) -> dict[str, Any]:
@@ -25,6 +25,15 @@ def export_history(client: Client, since: float | None = None, until: float | No
     return workload_of(runs, sum(node.cpus for node in client.nodes()), client.status().policy, left_out)
 
 
+def _limits(run: Run, delay: float) -> dict[str, float]:
+    """A job holds its CPUs until the manager hears of its end, which may be a little past its limit."""
+    limit = run["time_limit"]
+    if limit is None:
+        return {}
+    walltime = delay if run["state"] == "timeout" else max(limit, delay + _TICK)
+    return {"walltime": limit} if walltime == limit else {"walltime": walltime, "recorded_limit": limit}
+
+
 def workload_of(runs: list[Run], cpus: int, policy: str, left_out: Mapping[str, int]) -> dict[str, Any]:
     origin = min((run["eligible"] for run in runs), default=0.0)
     # Batsim serves equal submit times by id as text, so the numbers are padded.
@@ -35,23 +44,19 @@ def workload_of(runs: list[Run], cpus: int, policy: str, left_out: Mapping[str, 
         job_id = f"{run['job']:0{job_width}}"
         job_id += "" if run["index"] is None else f"_{run['index']:0{index_width}}"
         job_id += "" if run["attempt"] == 1 else f".{run['attempt']}"
-        delay, limit = max(round(run["ended"] - run["started"], _DIGITS), _TICK), run["time_limit"]
-        if limit and run["state"] == "timeout":
-            limit = delay  # It held its CPUs until it was gone, which is a little past its limit.
-        elif limit:
-            limit = max(limit, round(delay + _TICK, _DIGITS))
+        delay = max(run["ended"] - run["started"], _TICK)
         profiles[job_id] = {"type": "delay", "delay": delay, **({"ret": run["exit_code"]} if run["exit_code"] else {})}
         jobs.append(
             {
                 "id": job_id,
-                "subtime": round(run["eligible"] - origin, _DIGITS),
+                "subtime": run["eligible"] - origin,
                 "res": run["cpus"],
-                **({"walltime": limit} if limit else {}),
+                **_limits(run, delay),
                 "profile": job_id,
                 "name": run["name"],
                 "user": run["owner"],
                 "class": run["job_class"],
-                "recorded_start": round(run["started"] - origin, _DIGITS),
+                "recorded_start": run["started"] - origin,
             }
         )
     return {

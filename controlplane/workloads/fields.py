@@ -9,6 +9,8 @@ from controlplane.workloads.faults import Faults, fault, quoted
 from controlplane.workloads.model import MAX_AMOUNT
 from controlplane_schemas.limits import MAX_PATH_LENGTH
 
+MAX_CONTAINERS = 5_000_000
+"""Objects and lists. Each takes twenty times the memory of its text, or more."""
 _NUMBERS = (int, float)
 
 
@@ -33,6 +35,8 @@ def parse_json(text: str, source: str) -> object:
     if (at := text.find("\ufffd")) >= 0:
         line = text.count("\n", 0, at) + 1
         raise fault(f"{source}:{line}", "this is not UTF-8 text; save the file as UTF-8")
+    if text.count("{") + text.count("[") > MAX_CONTAINERS:
+        raise fault(source, f"it has more than the limit of {MAX_CONTAINERS:,} objects and lists")
     try:
         return json.loads(text, object_pairs_hook=_object)
     except json.JSONDecodeError as error:

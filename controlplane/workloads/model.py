@@ -22,7 +22,7 @@ class WorkloadJob(NamedTuple):
     profile: str
     limit: float | None
     estimate: float | None
-    """What the scheduler is told: the limit, or for an SWF job without one, its run time."""
+    """What the scheduler is told: as a rule the limit, and for an SWF job without one, its run time."""
     user: str = ""
     job_class: str = DEFAULT_CLASS
     hosts: tuple[int, ...] = ()

@@ -35,7 +35,10 @@ def text_of(data: bytes, source: str) -> str:
             data = _at_most(gzip.GzipFile(fileobj=io.BytesIO(data)), MAX_BYTES, source)
         except (OSError, EOFError, zlib.error) as error:
             raise fault(source, f"the gzip data is damaged: {error}") from None
-    return data.decode(json.detect_encoding(data), "replace")
+    text = data.decode(json.detect_encoding(data), "replace")
+    if "\0" in text:
+        raise fault(source, "it has NUL bytes, so it is neither text nor gzipped text")
+    return text
 
 
 def lines_of(text: str, source: str) -> list[str]:

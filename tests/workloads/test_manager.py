@@ -1,15 +1,17 @@
 """The manager's part: additions on their way to a replay, and the history."""
 
 import json
+import random
 
 import pytest
 
 from controlplane import Workloads, simulate
 from controlplane.manager import runs
-from controlplane.manager.replays import SILENCE_SECONDS
+from controlplane.manager.replays import RETURN_SECONDS, SILENCE_SECONDS
 from controlplane.workloads.export import workload_of
 from support.manager import FAILURE
 from support.simulated import SimulatedCluster
+from support.workloads import starts
 
 
 @pytest.fixture
@@ -61,7 +63,7 @@ def test_among_several_replays_the_workload_chooses(cluster):
 @pytest.mark.parametrize("ending", ["over", "silent"])
 def test_a_replay_that_has_gone_takes_nothing(cluster, ending):
     poll(cluster, over=ending == "over")
-    cluster.pass_time(0 if ending == "over" else int(SILENCE_SECONDS) + 4)
+    cluster.pass_time(int(RETURN_SECONDS) if ending == "over" else int(SILENCE_SECONDS) + 4)
     assert add(cluster) is None
     cluster.pass_time(4)
     assert cluster.answers[-1]["code"] == "unknown_replay"
@@ -72,6 +74,9 @@ def test_a_new_leader_passes_on_an_addition_once_the_replay_is_back(cluster):
     old = add(cluster)
     cluster.pass_time(1)
     cluster.restart()
+    assert add(cluster) is None
+    cluster.pass_time(4)
+    assert cluster.answers[-1]["code"] == "working"
     assert add(cluster) is None
     assert poll(cluster, verdict=verdict(old))["type"] == "reply.addition"
 
@@ -109,6 +114,28 @@ def test_an_export_simulates_to_the_starts_that_it_recorded(cluster, monkeypatch
         ("1_12", "alice", 0),
         ("2", "carol", 12),
     ]
+
+
+@pytest.mark.parametrize("policy", ["fcfs", "easy", "fairshare"])
+def test_what_the_manager_saw_at_one_instant_is_simulated_at_one(policy):
+    cluster, rng = SimulatedCluster(scheduling=policy), random.Random(1)
+    node = cluster.add_node("n1", 8)
+    cluster.now = 1.8e9
+    for turn in range(300):
+        cluster.now += rng.random()
+        cluster.core.set_time(cluster.now)
+        for _ in range(min(len(node.running), rng.randrange(3))):
+            node.finish()
+        while node.outbox:
+            cluster.hear(node)
+        if turn < 60:
+            cluster.submit(rng.choice([1, 2, 4, 8]), time_limit=rng.uniform(1, 9))
+        cluster.run()
+    exported, workloads = workload_of(history(cluster)[0], 8, policy, {}), Workloads()
+    cluster.store.close()
+    workloads.add("w0", exported["jobs"], exported["profiles"])
+    assert len(workloads) == 60
+    assert starts(simulate(workloads, policy)) == {each["id"]: each["recorded_start"] for each in exported["jobs"]}
 
 
 def test_each_attempt_is_a_run_and_the_rest_is_counted(cluster):

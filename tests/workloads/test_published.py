@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from controlplane import InvalidWorkload, Platform, load_platform, load_workloads, simulate
+from controlplane import InvalidWorkload, load_platform, load_workloads, simulate
 from support.workloads import built, job, rows_of, starts
 
 DATA = Path(os.environ.get("CPLANE_TEST_WORKLOADS", ""))

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from controlplane import InvalidWorkload, UsageError, Workloads, load_workloads, simulate
 from controlplane.workloads import text
 from controlplane.workloads.faults import MAX_FAULTS
+from controlplane.workloads.fields import MAX_CONTAINERS
 from support.workloads import built, delay, document, faults_of, job, saved, sequence, starts, swf_line
 
 THREE_NODES = {"type": "parallel", "cpu": [1, 1, 1]}
@@ -155,6 +156,8 @@ def test_input_past_a_limit_is_refused(tmp_path, monkeypatch):
         ("\n" * 3 * MAX_FAULTS, "lines"),
         ("x\n" * (MAX_FAULTS + 5), "gave up here"),
         ("", "empty"),
+        (b"\x7fELF\2\1\1\0\0", "neither text nor gzipped"),
+        ("[" * (MAX_CONTAINERS + 1), "objects and lists"),
     ):
         assert cause in faults_of(saved(tmp_path, content, "log.swf"))[-1]
 
