@@ -1,6 +1,7 @@
 """Where local state lives, and which cluster to use: from a flag, the environment, the user's file or the machine's."""
 
 import os
+import re
 from typing import Any, NamedTuple
 
 from controlplane.errors import UsageError
@@ -33,6 +34,10 @@ def home() -> str:
     return _folder("XDG_STATE_HOME", "~/.local/state")
 
 
+def health_folder() -> str:
+    return os.path.join(home(), "health")
+
+
 def user_file() -> str:
     return os.path.join(_folder("XDG_CONFIG_HOME", "~/.config"), "settings.toml")
 
@@ -40,7 +45,10 @@ def user_file() -> str:
 def load(broker: str | None = None) -> Settings:
     if broker is not None and not broker.strip():
         raise UsageError("the broker is empty; give amqp://..., amqps://... or unix:PATH")
-    values = {**read_file(MACHINE_FILE), **read_file(user_file())}
+    named = os.environ.get("CPLANE_SETTINGS")
+    values = read_file(named) if named else {**read_file(MACHINE_FILE), **read_file(user_file())}
+    if named and "broker" not in values:
+        raise UsageError(f"CPLANE_SETTINGS names {named}, which is missing or sets no broker")
     values.update((key, value) for key in _KEYS if (value := os.environ.get(f"CPLANE_{key.upper()}", "").strip()))
     patience = parse_time(values["patience"]) if "patience" in values else DEFAULT_PATIENCE_SECONDS
     routing = parse_routing(values["routing"]) if "routing" in values else None
@@ -65,9 +73,19 @@ def read_file(path: str) -> dict[str, str]:
     import tomllib
 
     try:
-        return _checked(tomllib.loads(text))
+        return _beside(path, _checked(tomllib.loads(text)))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"the settings in {path} are not valid: {error}") from None
+
+
+def _beside(path: str, values: dict[str, str]) -> dict[str, str]:
+    """A certificate's relative path starts at the settings file, so that the two can be copied anywhere together."""
+    if "cacertfile=" not in values.get("broker", ""):
+        return values
+    from urllib.parse import quote
+
+    folder = quote(os.path.dirname(os.path.abspath(path)), errors="surrogateescape")
+    return {**values, "broker": re.sub(r"(?<=[?&]cacertfile=)(?!/|%2[Ff]|$)", f"{folder}/", values["broker"])}
 
 
 def _checked(table: dict[str, Any]) -> dict[str, str]:

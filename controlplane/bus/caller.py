@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,7 +27,6 @@ class Caller:
         self.token = port.reply_to = os.urandom(8).hex()
         self._port = port
         self._loop = asyncio.get_running_loop()
-        self._ids = map(f"{self.token}-{{}}".format, itertools.count())
         self._listeners: dict[str, Callable[[Any], None]] = {}
         port.bus.on_returned = self._on_returned
 
@@ -45,7 +43,7 @@ class Caller:
         self, listener: Callable[[Any], None], request_id: str | None = None
     ) -> Iterator[Callable[[dict[str, Any]], None]]:
         """Gives a function that sends requests under one id. `listener` gets every reply to them."""
-        request_id = request_id or next(self._ids)
+        request_id = request_id or os.urandom(12).hex()
         self._listeners[request_id] = listener
         try:
             yield lambda request: self._port.send({**request, "id": request_id})

@@ -16,11 +16,11 @@ from kombu.transport import pyamqp
 from controlplane.bus.address import BrokerAddress
 from controlplane.bus.bounce import bounces, by_key
 from controlplane.bus.line import ALARM, LineDown, readable
+from controlplane.bus.replies import valid_replies
 from controlplane.bus.rotation import CONNECT_SECONDS, Rotation
 from controlplane.errors import Refused
 from controlplane_schemas import routes, wire
-from controlplane_schemas.validation import validated
-from controlplane_schemas.wire import Event, InvalidEvent
+from controlplane_schemas.wire import Event
 
 _SEND_SECONDS = 10
 _ANSWER_SECONDS = 5
@@ -141,11 +141,8 @@ class KombuLine:
         return True
 
     def _on_message(self, message: Any) -> None:
-        try:
-            events = wire.decode(bytes(message.body or b""))["events"]  # py-amqp gives an empty body as a str.
-            self._replies += [validated(each, routes.REPLIES) for each in events]
-        except InvalidEvent as fault:
-            self._replies.append(dict(wire.error_reply(None, fault.code, str(fault))))
+        body = bytes(message.body or b"")  # py-amqp gives an empty body as a str.
+        self._replies += valid_replies(message.properties.get("user_id"), body)
 
     def _on_return(self, error: Exception, exchange: str, key: str, message: Any) -> None:
         self._replies += bounces(wire.decode(bytes(message.body))["events"])

@@ -1,73 +1,137 @@
-"""`drain`, `resume`, `reservation` and `log-level`."""
+"""`admin`: the accounts and certificates of a secured cluster."""
 
-from controlplane.cli.parsing import Parser, ask_for_each, checked, client_for, count
-from controlplane.cli.terminal import clock, print_json_list, print_table
-from controlplane.client.results import Reservation
-from controlplane.units import one_of, parse_nodelist, parse_time
-from controlplane_schemas.limits import MAX_NODES
+import argparse
+import os
+import re
+import shlex
+import socket
 
+from controlplane.cli.parsing import Parser, checked, count
+from controlplane.cli.terminal import print_json_list, print_table, say
+from controlplane.deployment.site import NotTold, Site, opened
+from controlplane.errors import ControlPlaneError, UsageError
+from controlplane.units import parse_nodelist
+from controlplane_schemas import names
 
-def _node_parser(command: str, description: str) -> Parser:
-    parser = Parser(command, description)
-    parser.add_argument("nodes", nargs="+", type=checked(parse_nodelist), metavar="NODE", help="a, or n[1-4]")
-    return parser
-
-
-def drain(words: list[str]) -> int:
-    parser = _node_parser("drain", "Give nodes no new work. What runs there goes on.")
-    parser.add_argument("--reason", metavar="TEXT", help="for `cplane nodes` to show")
-    flags = parser.parse_intermixed_args(words)
-    request = {"type": "node.drain", **({"reason": flags.reason} if flags.reason else {})}
-    return ask_for_each(flags, [{**request, "node": node} for listed in flags.nodes for node in listed])
+_USAGE = """cplane admin init [--host NAME ...] [--port N] [--compose FILE | --ctl COMMAND]
+       cplane admin add-user NAME ... | add-node NAME ... | revoke ACCOUNT | list"""
 
 
-def resume(words: list[str]) -> int:
-    flags = _node_parser("resume", "Give drained nodes work again.").parse_intermixed_args(words)
-    return ask_for_each(flags, [{"type": "node.resume", "node": node} for listed in flags.nodes for node in listed])
+def _host(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9:][A-Za-z0-9.:_-]{0,252}", text):
+        raise UsageError(f"{text[:60]!r} is not a host name or an IP address")
+    return text
 
 
-def _reservation_row(found: Reservation) -> tuple[str, ...]:
-    until = "-" if found.until is None else clock(found.until)
-    return found.name, ",".join(found.users), clock(found.since), until, ",".join(found.nodes)
+def _user_account(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}", name):
+        raise UsageError(f"{name[:70]!r} is not a user's name: use 1 to 64 letters, digits and '_.@-'")
+    if names.is_node_account(name) or name.startswith(names.OWN_ACCOUNT_PREFIX) or name == "guest":
+        raise UsageError(f"{name} is kept for the cluster's or the broker's own use")
+    return name
 
 
-def reservation(words: list[str]) -> int:
-    usage = "cplane reservation create NAME [-N N | -w LIST] [--users LIST] [-t TIME] | list | delete NAME"
-    parser = Parser("reservation", "Set whole nodes aside. Jobs get them with --reservation NAME.", usage)
+def _node_account(name: str) -> str:
+    if not re.fullmatch(names.NODE_NAME, name):
+        raise UsageError(f"a node's name {names.NODE_NAME_RULE}")
+    return names.node_account(name)
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = Parser("admin", "Make and change the secrets, certificates and broker accounts of a cluster.", _USAGE)
     add = parser.add_argument
-    add("action", nargs="?", choices=["create", "list", "delete"], default="list")
-    add("name", nargs="?", metavar="NAME")
-    add("-N", "--nodes", type=count(MAX_NODES), metavar="N", help="this many of the least busy (default: 1)")
-    add("-w", "--nodelist", type=checked(parse_nodelist), metavar="LIST", help="these nodes")
-    add("-u", "--users", "--user", default="", metavar="LIST", help="who may use them (default: you)")
-    add("-t", "--time", type=checked(parse_time), metavar="TIME", help="for how long (default: until it is deleted)")
+    add("action", choices=["init", "add-user", "add-node", "revoke", "list"])
+    add("names", nargs="*", metavar="NAME", help="nodes may be given as n[1-4]")
+    add(
+        "--dir", default=os.environ.get("CPLANE_ADMIN_DIR") or "cluster", help="default: CPLANE_ADMIN_DIR, or ./cluster"
+    )
+    add(
+        "--host",
+        type=checked(_host),
+        action="append",
+        help="a name of the broker's; may be repeated (default: this machine's)",
+    )
+    add("--port", type=count(65535), metavar="N", help="the broker's TLS port (default: 5671)")
+    add("--compose", metavar="FILE", help="the broker runs from this compose file")
+    add("--ctl", metavar="COMMAND", help="or else, how to run its rabbitmqctl (default: rabbitmqctl)")
     parser.add_json()
     flags = parser.parse_intermixed_args(words)
-    if (flags.action == "list") != (flags.name is None):
-        parser.error("list takes no name" if flags.name else "name the reservation")
-    if flags.nodes and flags.nodelist:
-        parser.error("give either a number of nodes or a list")
-    with client_for(flags) as client:
-        if flags.action == "delete":
-            client.delete_reservation(flags.name)
-            return 0
-        if flags.action == "create":
-            users = flags.users.replace(",", " ").split()
-            client.create_reservation(flags.name, flags.nodelist or flags.nodes or 1, users, flags.time)
-        found = [each for each in client.reservations() if flags.name in (None, each.name)]
-    if flags.json:
-        print_json_list(each._asdict() for each in found)
-    else:
-        print_table(("NAME", "USERS", "SINCE", "UNTIL", "NODES"), map(_reservation_row, found))
-    return 0
+    if bool(flags.names) == (flags.action in ("init", "list")) or (flags.action == "revoke" and flags.names[1:]):
+        parser.error(f"{flags.action} takes {'no name' if flags.action in ('init', 'list') else 'a name'}")
+    if flags.action != "init" and any((flags.host, flags.port, flags.compose, flags.ctl)):
+        parser.error("--host, --port, --compose and --ctl are for init, which may be run again")
+    return flags
 
 
-def log_level(words: list[str]) -> int:
-    parser = Parser("log-level", "Print how much a running component logs, or set it until the component restarts.")
-    parser.add_argument("component", metavar="COMPONENT", help="manager, controller, gateway or a node's name")
-    levels = ("debug", "info", "warning", "error")
-    parser.add_argument("level", nargs="?", type=checked(one_of(*levels)), metavar="LEVEL", help=", ".join(levels))
-    flags = parser.parse_intermixed_args(words)
-    with client_for(flags) as client:
-        print(client.log_level(flags.component, flags.level))
+def _init(site: Site, flags: argparse.Namespace) -> None:
+    record = site.record
+    record["hosts"], record["port"] = flags.host or record["hosts"], flags.port or record["port"]
+    if flags.compose:
+        record["ctl"] = [
+            "docker",
+            "compose",
+            "-f",
+            os.path.abspath(flags.compose),
+            "exec",
+            "-T",
+            "broker",
+            "cplane-broker",
+            "ctl",
+        ]
+    try:
+        record["ctl"] = shlex.split(flags.ctl or "") or record["ctl"]
+    except ValueError as error:
+        raise UsageError(f"--ctl: {error}") from None
+    site.save()
+    site.issue_certificate()
+    site.save()  # Which hands the new files to the broker's user.
+    say(f"the secrets for a broker at {', '.join(record['hosts'])} are in {site.folder}; next: cplane admin add-node")
+
+
+def _add(site: Site, flags: argparse.Namespace) -> None:
+    is_node = flags.action == "add-node"
+    given = [node for each in flags.names for node in parse_nodelist(each)] if is_node else flags.names
+    accounts = [*map(_node_account if is_node else _user_account, given)]
+    for account in accounts:
+        site.add(account, "node" if is_node else "user")
+    site.save()
+    print(*map(site.folder_of, accounts), sep="\n", flush=True)
+    try:
+        site.tell_broker()
+    except NotTold as error:
+        say(f"the broker will learn this when it starts; if it is running, mend this and repeat the command: {error}")
+
+
+def _revoke(site: Site, account: str) -> None:
+    site.revoke(account)
+    site.save()
+    try:
+        site.tell_broker(disconnect=account)
+    except NotTold as error:
+        raise ControlPlaneError(
+            f"the old password works until the broker restarts, or this succeeds: {error}"
+        ) from None
+    if site.record["accounts"][account]["password"]:
+        say(f"{account} has a new password in {site.folder_of(account)}; restart what uses it")
+
+
+def admin(words: list[str]) -> int:
+    flags = _parse(words)
+    with opened(flags.dir, [socket.gethostname()] if flags.action == "init" else None) as site:
+        if flags.action == "init":
+            _init(site, flags)
+        elif flags.action == "revoke":
+            _revoke(site, flags.names[0])
+        elif flags.action != "list":
+            _add(site, flags)
+        else:
+            rows = [
+                (name, each["kind"], site.folder_of(name))
+                for name, each in site.record["accounts"].items()
+                if each["password"]
+            ]
+            if flags.json:
+                print_json_list(dict(zip(("account", "kind", "folder"), row, strict=True)) for row in rows)
+            else:
+                print_table(("ACCOUNT", "KIND", "FOLDER"), rows)
     return 0

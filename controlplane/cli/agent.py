@@ -38,7 +38,7 @@ def _port_range(text: str) -> list[int]:
 def agent(words: list[str]) -> int:
     parser = Parser("agent", "Make this machine a node. Its tasks go on if the agent stops, and the next adopts them.")
     add = parser.add_argument
-    add("--name", type=checked(_node_name), help="default: the short host name")
+    add("--name", type=checked(_node_name), help="default: that of its node account, or the short host name")
     add("--cpus", type=count(MAX_CPUS), metavar="N", help="default: those that this process may use")
     add("--memory", type=checked(node_memory), metavar="SIZE", help="default: the machine's, or its container's")
     add("--gpus", type=count(MAX_GPUS, 0), metavar="N", help="default: CUDA_VISIBLE_DEVICES, or NVIDIA's devices")
@@ -51,7 +51,13 @@ def agent(words: list[str]) -> int:
     add("--address", metavar="HOST", help="how other nodes reach its ranks (default: as it reaches the broker)")
     add("--interface", metavar="NAME", help="the same, by the network interface")
     add("--port-range", type=checked(_port_range), metavar="A-B", help="the ports that its ranks may listen on")
+    add("--drain", type=checked(parse_time), metavar="TIME", help="on SIGTERM, let tasks run this long, then end them")
+    add("--supervise", action="store_true", help="run it under a process that restarts it, as in a container")
     flags = parser.parse_args(words)
+    if flags.supervise:
+        from controlplane.daemons.supervisor import supervise
+
+        return supervise([word for word in words if word != "--supervise"])
     from controlplane.daemons.agent import AgentOptions, run_agent
 
     run_agent(

@@ -3,11 +3,12 @@
 import argparse
 import re
 
-from controlplane.cli.parsing import Parser, checked
+from controlplane.cli.parsing import Parser, checked, count
 from controlplane.errors import UsageError
 from controlplane.manager.policy import ADMINS_ONLY, STOCK_CLASSES, Policy
 from controlplane.scheduling.scheduler import JobClass
 from controlplane.units import one_of, parse_size, parse_time, whole_number
+from controlplane_schemas.limits import MAX_INTEGER
 
 _SHORTEST_LOST_AFTER = 10
 _SHORTEST_HISTORY = 3600
@@ -22,6 +23,7 @@ def add_policy_flags(parser: Parser) -> None:
     add("--class", action="append", default=[], dest="classes", metavar="CLASS", help=f"add or change: {_CLASS_FORM}")
     add("--share-quantum", type=size, metavar="SIZE", help="memory is given out in multiples of this (256M)")
     add("--default-mem-per-cpu", type=size, metavar="SIZE", help="for jobs that ask for none (default: no limit)")
+    add("--max-jobs", type=count(MAX_INTEGER), metavar="N", help="a user's pending and running jobs (250,000)")
     add("--lost-after", type=time, metavar="TIME", help="give up a silent node's tasks (5m)")
     add("--keep-history", type=time, metavar="TIME", help="forget ended jobs and events after this (90d; 0: never)")
 
@@ -59,6 +61,7 @@ def policy_from(parser: Parser, flags: argparse.Namespace) -> Policy:
         "scheduling": flags.policy,
         "share_quantum_mib": flags.share_quantum,
         "default_mib_per_cpu": flags.default_mem_per_cpu,
+        "max_jobs_a_user": flags.max_jobs,
         "lost_after": flags.lost_after,
         "keep_history": float("inf") if flags.keep_history == 0 else flags.keep_history,
     }

@@ -133,7 +133,6 @@ class Session:
         self._has_connected = False
         self._heard = self._reviewed = 0.0
         self._calls: dict[str, Call] = {}
-        self._ids = map(f"{os.urandom(10).hex()}-{{}}".format, itertools.count())
         self._clock_offset = 0.0
         self._told: set[str] = set()
 
@@ -149,7 +148,7 @@ class Session:
         if not self._calls:
             self._discard_stale()
         patience = self.patience if patience is None else patience
-        call = Call({**request, "id": next(self._ids)}, patience, outlasts_alarm or request["type"] == "job.wait")
+        call = Call({**request, "id": os.urandom(12).hex()}, patience, outlasts_alarm or request["type"] == "job.wait")
         self._calls[call.request["id"]] = call
         return call
 

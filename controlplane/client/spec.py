@@ -14,6 +14,7 @@ from controlplane_schemas.wire import to_json
 StrPath = str | os.PathLike[str]
 Command = Sequence[StrPath]
 _ENVELOPE_BYTES = 1024
+_NOT_PASSED_ON = ("CPLANE_BROKER", "CPLANE_SETTINGS")
 
 
 class JobOptions(TypedDict, total=False):
@@ -78,7 +79,7 @@ class Origin:
 
     def __init__(self, settings: Settings) -> None:
         self.routing = settings.routing
-        self.environment = {name: value for name, value in os.environ.items() if name and name != "CPLANE_BROKER"}
+        self.environment = {name: value for name, value in os.environ.items() if name and name not in _NOT_PASSED_ON}
         for login in _logins(settings.broker) | _logins(os.environ.get("CPLANE_BROKER")):
             self.environment = _without(login, self.environment)
         self.environment_size = len(to_json(self.environment))

@@ -29,6 +29,10 @@ class Controller:
     def stop(self) -> None:
         self._stopping.set()
 
+    @property
+    def health(self) -> dict[str, str]:
+        return {"controller": self._presence.health(self.leading.is_set())}
+
     async def run(self) -> None:
         await stay_connected("controller", self._connect, self._serve, self._stopping)
 
@@ -41,8 +45,9 @@ class Controller:
 
         def receive(delivery: Delivery) -> None:
             if "to" in delivery.event:
-                own.take(delivery.event)
-                self._presence.take(delivery.event)
+                if routes.may_answer(delivery.account, delivery.event):
+                    own.take(delivery.event)
+                    self._presence.take(delivery.event)
             else:
                 inbox.put_nowait(delivery)
 

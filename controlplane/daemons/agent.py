@@ -1,6 +1,7 @@
 """`cplane agent`: one node."""
 
 import os
+from functools import partial
 from typing import NamedTuple
 
 from controlplane import settings
@@ -12,6 +13,7 @@ from controlplane_agents.agent.network import find_network
 from controlplane_agents.agent.run_as import RunAs
 from controlplane_agents.agent.service import KEEP_OUTPUT_SECONDS, Agent
 from controlplane_agents.agent.spec import NodeSpec
+from controlplane_schemas import names
 
 
 class AgentOptions(NamedTuple):
@@ -28,6 +30,7 @@ class AgentOptions(NamedTuple):
     address: str | None
     interface: str | None
     port_range: list[int] | None
+    drain: float | None
 
 
 def run_agent(broker: str | None, options: AgentOptions) -> None:
@@ -40,13 +43,14 @@ def run_agent(broker: str | None, options: AgentOptions) -> None:
         cgroup = take_subtree(options.cgroup)
     except ValueError as error:
         raise UsageError(str(error)) from None
-    name = options.name or default_node_name()
+    own_name = names.node_of_account(address.account) if names.is_node_account(address.account) else None
+    name = options.name or own_name or default_node_name()
     keep_output = KEEP_OUTPUT_SECONDS if options.keep_output is None else options.keep_output
     spec = NodeSpec(name, hardware, network, options.manager_account, keep_output, cgroup)
 
     async def main() -> None:
-        await run_together(
-            [Agent(connect, address.account, os.path.join(settings.home(), "nodes", name), spec, run_as)]
-        )
+        agent = Agent(connect, address.account, os.path.join(settings.home(), "nodes", name), spec, run_as)
+        drain = None if options.drain is None else partial(agent.drain, options.drain)
+        await run_together(f"agent-{name}", [agent], drain)
 
     run_daemon(main())

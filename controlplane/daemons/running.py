@@ -3,25 +3,34 @@
 import asyncio
 import contextlib
 import gc
+import json
+import os
 import re
 import resource
 import signal
 import socket
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from functools import partial
 from typing import Any, Protocol
 
+from controlplane import settings
 from controlplane.bus.address import BrokerAddress, parse_addresses
 from controlplane.bus.rotation import Rotation
 from controlplane.errors import ControlPlaneError, UsageError
 from controlplane.store.sqlite import StoreError
 from controlplane_agents.runtime import log
 from controlplane_agents.runtime.connection import Fatal
+from controlplane_agents.runtime.files import try_lock
 from controlplane_agents.runtime.heap import keep_large_blocks
+from controlplane_agents.runtime.sockets import listen_at
 from controlplane_schemas.bus import Connect
 
 
 class Component(Protocol):
+    @property
+    def health(self) -> dict[str, str]:
+        """By name: "ok", or what is wrong."""
+
     async def run(self) -> None: ...
 
     def stop(self) -> None: ...
@@ -49,19 +58,42 @@ def on_stop_signal(action: Callable[[], None]) -> None:
         asyncio.get_running_loop().add_signal_handler(number, action)
 
 
-async def run_together(components: Iterable[Component]) -> None:
+@contextlib.asynccontextmanager
+async def _answering_health(daemon: str, components: list[Component]) -> AsyncIterator[None]:
+    """Its socket stays if the daemon is killed, which is how `cplane health` knows."""
+
+    def answer(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        writer.write(json.dumps({name: state for each in components for name, state in each.health.items()}).encode())
+        writer.close()
+
+    os.makedirs(settings.health_folder(), 0o700, exist_ok=True)
+    path = os.path.join(settings.health_folder(), f"{daemon}.sock")
+    if try_lock(f"{path}.lock") is None:  # Its twin in this home answers.
+        yield
+        return
+    async with await asyncio.start_unix_server(answer, sock=listen_at(path, 0o600)):
+        try:
+            yield
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+
+
+async def run_together(daemon: str, members: list[Component], on_sigterm: Callable[[], None] | None = None) -> None:
     """Until a signal stops them, or one of them fails."""
-    members = list(components)
 
     def stop_all() -> None:
         for component in members:
             component.stop()
 
     on_stop_signal(stop_all)
-    tasks = [asyncio.create_task(component.run()) for component in members]
-    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    stop_all()
-    await asyncio.wait(tasks)
+    if on_sigterm:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, on_sigterm)
+    async with _answering_health(daemon, members):
+        tasks = [asyncio.create_task(component.run()) for component in members]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        stop_all()
+        await asyncio.wait(tasks)
     for task in tasks:
         task.result()
 

@@ -18,6 +18,7 @@ from controlplane_agents.runtime.connection import Fatal, first_of
 from controlplane_agents.runtime.files import try_lock
 from controlplane_agents.runtime.sockets import listen_at
 from controlplane_schemas.bus import Connect
+from controlplane_schemas.trust import trust_of
 
 _LOCK_POLL_SECONDS = 0.2
 
@@ -40,6 +41,10 @@ class _StoredManager:
         self._take_over = take_over
         self._stopping = asyncio.Event()
         self._manager: Manager | None = None
+
+    @property
+    def health(self) -> dict[str, str]:
+        return self._manager.health if self._manager else {"manager": "another manager holds its store"}
 
     def stop(self) -> None:
         self._stopping.set()
@@ -73,12 +78,13 @@ def _gateway(connect: Connect, path: str | None) -> Gateway:
 
 
 def serve(broker: str | None, options: ServeOptions) -> None:
-    connect, address = rabbit(broker, "serve", leads=True)
+    connect, address = rabbit(broker, "serve", leads=options.components != ["gateway"])
 
     async def main() -> None:
         components: list[Component] = []
         if "manager" in options.components:
-            policy = options.policy._replace(trust={**options.policy.trust, "manager": address.account})
+            given = options.policy.trust
+            policy = options.policy._replace(trust=trust_of(address.account, given["admins"], given["gateways"]))
             components.append(
                 _StoredManager(connect, os.path.join(settings.home(), "manager"), policy, options.take_over)
             )
@@ -86,6 +92,6 @@ def serve(broker: str | None, options: ServeOptions) -> None:
             components.append(Controller(connect))
         if "gateway" in options.components:
             components.append(_gateway(connect, options.socket))
-        await run_together(components)
+        await run_together("+".join(sorted(set(options.components))), components)
 
     run_daemon(main())

@@ -1,19 +1,19 @@
 """The gateway. It names each caller by the socket's peer credentials, and validates replies for it."""
 
 import asyncio
-import contextlib
 import itertools
 import os
 import pwd
 import socket
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import structlog
 
 from controlplane.bus.bounce import bounces, by_key
+from controlplane.bus.replies import valid_replies
 from controlplane_agents.runtime import log
-from controlplane_agents.runtime.connection import first_of, stay_connected, until_lost
+from controlplane_agents.runtime.connection import NOT_CONNECTED, first_of, stay_connected, until_lost
 from controlplane_agents.runtime.link import Link
 from controlplane_agents.runtime.presence import Presence
 from controlplane_agents.runtime.sockets import peer_uid
@@ -34,10 +34,10 @@ def user_name(uid: int) -> str:
         return str(uid)
 
 
-def _can_be_routed(event: Event, exchange: str) -> bool:
+def _can_be_routed(event: Event) -> bool:
     """A request for the manager needs no more than that: the manager validates it."""
     route = routes.ROUTES.get(kind) if isinstance(kind := event.get("type"), str) else None
-    return exchange == routes.COMMANDS and route == routes.ROUTES["job.submit"] and request_id(event) is not None
+    return route == routes.ROUTES["job.submit"] and request_id(event) is not None
 
 
 class _Caller(Link):
@@ -77,6 +77,10 @@ class Gateway:
     def stop(self, farewell: Event | None = None) -> None:
         self._farewell = farewell
         self._stopping.set()
+
+    @property
+    def health(self) -> dict[str, str]:
+        return {"gateway": "ok" if self._bus else NOT_CONNECTED}
 
     async def run(self) -> None:
         numbers = map(str, itertools.count())
@@ -119,7 +123,7 @@ class Gateway:
 
     def forward(self, caller: _Caller, body: bytes) -> None:
         self.on_activity()
-        requests = self._valid(caller, body, routes.COMMANDS)
+        requests = self._valid(caller, body)
         if log.level_of("gateway") == "debug":
             self._log.debug("forwarding", caller=caller.user, types=[request["type"] for request in requests])
         bus = self._bus
@@ -135,7 +139,7 @@ class Gateway:
         except (ValueError, RecursionError) as error:
             self._refuse(caller, None, InvalidEvent("malformed", f"the message is not valid JSON: {error}"))
 
-    def _valid(self, caller: _Caller, body: bytes, exchange: str) -> list[Event]:
+    def _valid(self, caller: _Caller, body: bytes) -> list[Event]:
         valid: list[Event] = []
         try:
             events = wire.decode(body)["events"]
@@ -144,9 +148,9 @@ class Gateway:
             return []
         for event in events:
             try:
-                valid.append(event if _can_be_routed(event, exchange) else validated(event, exchange))
+                valid.append(event if _can_be_routed(event) else validated(event, routes.COMMANDS))
             except InvalidEvent as fault:
-                self._refuse(caller, request_id({"id": event.get("id", event.get("to"))}), fault)
+                self._refuse(caller, request_id(event), fault)
         return valid
 
     def _refuse(self, caller: _Caller, request: str | None, fault: InvalidEvent) -> None:
@@ -158,17 +162,16 @@ class Gateway:
 
     def _on_reply(self, message: Message) -> None:
         if caller := self._caller_at(message.key):
-            self._deliver(caller, self._valid(caller, message.body, routes.REPLIES))
+            self._deliver(caller, valid_replies(message.account, message.body))
         elif message.key.endswith(f".{_OWN}"):
-            with contextlib.suppress(InvalidEvent):
-                for reply in wire.decode(message.body)["events"]:
-                    self._presence.take(validated(reply, routes.REPLIES))
+            for reply in valid_replies(message.account, message.body):
+                self._presence.take(reply)
 
     def _on_returned(self, message: Message) -> None:
         if caller := self._caller_at(message.reply_to):
             self._deliver(caller, bounces(wire.decode(message.body)["events"]))
 
-    def _deliver(self, caller: _Caller, replies: list[Event]) -> None:
+    def _deliver(self, caller: _Caller, replies: Sequence[Event]) -> None:
         for body in wire.encode(replies):
             caller.write(body)
         if caller.transport.get_write_buffer_size() > _UNREAD_BYTES:

@@ -58,6 +58,9 @@ def _check_lines(lines: list[str], indexes: Indexes) -> None:
 
 def _check_rights(state: State, user: str, spec: JobSpec) -> None:
     policy, name = state.policy, spec.get("job_class", DEFAULT_CLASS)
+    if state.jobs_by_owner[user] >= policy.max_jobs_a_user:
+        limit = f"{user} has {policy.max_jobs_a_user:,} jobs that have not ended, which is the limit"
+        raise Refusal("too_many", f"{limit}; an array counts as one")
     if name not in policy.classes:
         raise Refusal("unknown_class", f"there is no class {name}; there are {', '.join(policy.classes)}")
     if user not in policy.class_users.get(name, {user}) and not is_admin(policy.trust, user):

@@ -21,7 +21,7 @@ def node_view(state: State, node: Node) -> NodeView:
         "gpus_used": used.gpus,
         "labels": row.get("labels", []),
         "reservation": node.reservation,
-        "drain_reason": row.get("drained"),
+        "drain_reason": node.drain_reason if row["state"] == "up" else row.get("drained"),
         "since": row["since"],
     }
 

@@ -11,7 +11,7 @@ from controlplane.store.rows import AllocationRow, ComponentRow, JobRow, NodeRow
 from controlplane_schemas.events.fields import LogLevel, NodeState
 from controlplane_schemas.events.jobs import JobSpec
 from controlplane_schemas.events.members import Placed
-from controlplane_schemas.events.nodes import Leaver
+from controlplane_schemas.events.nodes import Closing, Leaver
 
 
 @lru_cache(1024)
@@ -174,6 +174,7 @@ class Node:
     clock: float | None = None
     """Its own, in the last that was heard of it."""
     invalid_events: int = 0
+    closing: Closing | None = None
     reservation: str | None = None
     log_level: LogLevel = "info"
 
@@ -186,8 +187,12 @@ class Node:
         return self.session is not None and self.shown_state == "up"
 
     @property
+    def drain_reason(self) -> str | None:
+        return self.row.get("drained") or ("by its agent, which is stopping" if self.closing else None)
+
+    @property
     def shown_state(self) -> NodeState:
-        return "draining" if self.row["state"] == "up" and "drained" in self.row else self.row["state"]
+        return "draining" if self.row["state"] == "up" and self.drain_reason else self.row["state"]
 
 
 @dataclass(eq=False, slots=True)

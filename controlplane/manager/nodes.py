@@ -8,8 +8,9 @@ from controlplane.manager.model import Node
 from controlplane.manager.orders import directive_for
 from controlplane.manager.state import State
 from controlplane.store.rows import NodeRow
+from controlplane_schemas import causes
 from controlplane_schemas.events.fields import NodeState
-from controlplane_schemas.events.nodes import Hello, PartReport, Report
+from controlplane_schemas.events.nodes import Closing, Hello, PartReport, Report
 from controlplane_schemas.events.system import DrainNode, NoticeType, RemoveNode
 from controlplane_schemas.routes import node_key
 from controlplane_schemas.timing import GRACE_SECONDS, HEARTBEAT_SECONDS
@@ -48,7 +49,7 @@ def take_hello(state: State, hello: Hello) -> None:
         }
     )
     node.session, node.reports_taken, node.silence, node.lag = hello["session"], 0, 0.0, 0.0
-    node.clock = hello.get("clock")
+    node.clock, node.closing = hello.get("clock"), hello.get("closing")
     if node.row != before or node.row["state"] != "up":
         _set_state(state, node, "up", "node.boot" if booted else "node.up")
     state.tell_scheduler(node)
@@ -118,6 +119,19 @@ def take_report(state: State, report: Report) -> None:
     elif node.row["state"] == "unreachable":  # One that has left comes back only with a hello.
         _set_state(state, node, "up", "node.up")
     _take_reports(state, node, report.get("reports", []))
+    if "closing" in report:
+        _close(state, node, report["closing"])
+
+
+def _close(state: State, node: Node, stage: Closing) -> None:
+    """A service never ends by itself, and can start elsewhere, so it is not waited for."""
+    node.closing = stage
+    state.tell_scheduler(node)
+    dispatch.recall_from(state, node)
+    cause = causes.node_fault("lost", "node_stopped", node.name, f"node {node.name} was stopped")
+    for allocation in [step.allocation for step in node.steps.values() if node.name in step.open]:
+        if stage == "evict" or allocation.job.spec.get("service"):
+            lifecycle.stop(state, allocation, cause)
 
 
 def _resync(state: State, node: str, session: str) -> None:

@@ -33,6 +33,8 @@ class Policy(NamedTuple):
     share_quantum_mib: int = 256
     memory_margin_percent: int = 5
     default_mib_per_cpu: int = 0
+    max_jobs_a_user: int = 250_000
+    """That have not ended. An array is one."""
     keep_history: float = 90 * 86400.0
 
     @property

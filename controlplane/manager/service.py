@@ -39,6 +39,11 @@ class Manager:
     def state(self) -> State | None:
         return self._leader.state if self._leader else None
 
+    @property
+    def health(self) -> dict[str, str]:
+        trouble = self.state.disk_trouble if self.state and self.leading.is_set() else None
+        return {"manager": trouble or self._presence.health(self.leading.is_set())}
+
     def stop(self) -> None:
         self._stopping.set()
 

@@ -55,6 +55,7 @@ class State:
         """The time in office, and the clock then."""
         self.disk_trouble: str | None = None
         self.jobs: dict[int, Job] = {}
+        self.jobs_by_owner: Counter[str] = Counter()
         self.nodes: dict[str, Node] = {}
         self.slots: dict[int, Slot] = {}
         self.changed_slots: dict[int, Slot] = {}
@@ -153,10 +154,12 @@ class State:
         request = Request(row["id"], row["owner"], shape_of(spec), spec.get("time_limit") or None, job_class)
         job = self.jobs[row["id"]] = Job(row, spec, environment, indexes, request)
         self._environment_users[environment] += 1
+        self.jobs_by_owner[row["owner"]] += 1
         return job
 
     def drop_job(self, job: Job) -> None:
         del self.jobs[job.id]
+        self.jobs_by_owner[job.row["owner"]] -= 1
         self.scheduler.remove(job.id)
         self._environment_users[job.environment] -= 1
         if not self._environment_users[job.environment]:

@@ -3,6 +3,12 @@
 NODE_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 NODE_NAME_RULE = "must be 1 to 64 letters, digits, '.', '_' or '-', and start with a letter or digit"
 
+OWN_ACCOUNT_PREFIX = "cplane."
+MANAGER_ACCOUNT, CONTROLLER_ACCOUNT, GATEWAY_ACCOUNT, ADMIN_ACCOUNT = (
+    OWN_ACCOUNT_PREFIX + role for role in ("manager", "controller", "gateway", "admin")
+)
+"""The accounts that `cplane admin init` makes."""
+
 _NODE_ACCOUNT_PREFIX = "node."
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-")
 
@@ -14,6 +20,10 @@ def escape(name: str) -> str:
 
 def node_account(node: str) -> str:
     return _NODE_ACCOUNT_PREFIX + node
+
+
+def node_of_account(account: str) -> str:
+    return account.removeprefix(_NODE_ACCOUNT_PREFIX)
 
 
 def is_node_account(account: str) -> bool:

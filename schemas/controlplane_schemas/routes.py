@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from controlplane_schemas.names import escape
+from controlplane_schemas.names import escape, is_node_account
 
 COMMANDS = "cplane.commands"
 ORDERS = "cplane.orders"
@@ -42,6 +42,10 @@ def node_key(node: str) -> str:
 
 def node_queue(node: str) -> str:
     return f"cplane.{node_key(node)}"
+
+
+def node_bindings(node: str) -> list[tuple[str, str]]:
+    return [*((exchange, node_key(node)) for exchange in (ORDERS, COMMANDS, TRAFFIC)), (ORDERS, ALL_NODES_KEY)]
 
 
 def reply_key(account: str, reply_to: str) -> str:
@@ -105,3 +109,11 @@ def key_of(event: Mapping[str, Any]) -> str:
     if derive is None:
         raise ValueError(f"{event['type']} needs a named receiver")
     return derive(event)
+
+
+def may_answer(account: str | None, reply: Mapping[str, Any]) -> bool:
+    """A node answers only what it was asked: ids cannot be guessed, and it has no say in the manager's answers."""
+    if account and not is_node_account(account):
+        return True
+    route = ROUTES.get(kind) if isinstance(kind := reply.get("type"), str) else None
+    return bool(account and route and "node" in route.senders and reply.get("to"))

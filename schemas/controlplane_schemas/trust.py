@@ -2,6 +2,7 @@
 
 from typing import TypedDict
 
+from controlplane_schemas import names
 from controlplane_schemas.names import is_node_account, node_account
 
 
@@ -14,6 +15,12 @@ class Trust(TypedDict):
 
 class Forbidden(Exception):
     """The sender is not allowed to say this."""
+
+
+def trust_of(manager: str, admins: list[str], gateways: list[str]) -> Trust:
+    if manager == names.MANAGER_ACCOUNT:
+        admins, gateways = [*admins, names.ADMIN_ACCOUNT, names.CONTROLLER_ACCOUNT], [*gateways, names.GATEWAY_ACCOUNT]
+    return {"manager": manager, "admins": admins, "gateways": gateways}
 
 
 def caller(trust: Trust, account: str, acting_for: str | None) -> str:

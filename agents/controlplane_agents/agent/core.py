@@ -9,7 +9,7 @@ from controlplane_agents.agent.spec import NodeSpec
 from controlplane_agents.runtime import log
 from controlplane_schemas import causes
 from controlplane_schemas.events.keeper import KeeperHello
-from controlplane_schemas.events.nodes import Directive, Orders, Reserved, Work
+from controlplane_schemas.events.nodes import Closing, Directive, Orders, Reserved, Work
 from controlplane_schemas.routes import REPLIES, ROUTES, node_key
 from controlplane_schemas.timing import HEARTBEAT_SECONDS
 from controlplane_schemas.trust import Forbidden, Trust, caller, may_act_on, speaks_for_node
@@ -56,6 +56,7 @@ class AgentCore:
         self._process = new_token()
         self._adopting = True
         self._leaving = False
+        self._closing: Closing | None = None
         self._now = 0.0
         self._ticket: str | None = None
         self._heard: float | None = None
@@ -85,6 +86,7 @@ class AgentCore:
         cluster = self._identity["cluster"]
         optional = {
             "ticket": self._ticket,
+            "closing": self._closing,
             "served": cluster and {"cluster": cluster, "epoch": self._identity["epoch"]},
         }
         self._world.publish(
@@ -127,10 +129,21 @@ class AgentCore:
         self._sent += 1
         self._due = self._now + HEARTBEAT_SECONDS
         level = None if log.level_of("agent") == "info" else log.level_of("agent")
-        optional = {"reports": reports, "invalid": self.invalid_events, "leaving": self._leaving, "log_level": level}
+        optional = {
+            "reports": reports,
+            "invalid": self.invalid_events,
+            "leaving": self._leaving,
+            "closing": self._closing,
+            "log_level": level,
+        }
         numbers = {"session": self._session, "seq": self._sent, "applied": self._applied, "clock": self._now}
         event = {"type": "node.report", "node": self._spec.name, **numbers}
         self._world.publish({**event, **{name: value for name, value in optional.items() if value}})
+
+    def close(self, stage: Closing) -> None:
+        self._closing = stage
+        if self.joined:
+            self._report([])
 
     def leave(self) -> None:
         """Running tasks go on, for the next agent to adopt. Those that have not started are given back."""

@@ -12,16 +12,18 @@ from controlplane_agents.agent.core import AgentCore, Identity
 from controlplane_agents.agent.keepers import Keepers
 from controlplane_agents.agent.run_as import RunAs, Unserved
 from controlplane_agents.agent.spec import NodeSpec
-from controlplane_agents.runtime.connection import Fatal, first_of, stay_connected, until_lost
+from controlplane_agents.runtime.connection import NOT_CONNECTED, Fatal, first_of, stay_connected, until_lost
 from controlplane_agents.runtime.files import load_json, save_json, try_lock
 from controlplane_agents.runtime.port import Delivery, Port
 from controlplane_schemas import routes
 from controlplane_schemas.bus import Bus, Connect, QueueTaken
+from controlplane_schemas.events.nodes import Closing
 from controlplane_schemas.wire import Event
 
 KEEP_OUTPUT_SECONDS = 14 * 86400.0
 _TICK_SECONDS = 0.25
 _LEAVE_SECONDS = 1.0
+_EVICT_SECONDS = 5.0
 _NAME_TAKEN_SECONDS = 15.0
 """Longer than the broker needs to notice that an earlier agent's connection is dead."""
 
@@ -41,6 +43,8 @@ class Agent:
         self._stopping = asyncio.Event()
         self._port: Port | None = None
         self._flush_due = False
+        self._draining: asyncio.Task[None] | None = None
+        self._last_read = float("-inf")
         self._name_deadline: float | None = None
         self._has_held_name = False
         os.makedirs(folder, 0o700, exist_ok=True)
@@ -55,6 +59,28 @@ class Agent:
 
     def stop(self) -> None:
         self._stopping.set()
+
+    def drain(self, seconds: float) -> None:
+        """Stop once no task is left. After `seconds`, the manager is asked to end them."""
+        self._draining = self._draining or asyncio.create_task(self._drain(seconds))
+
+    async def _drain(self, seconds: float) -> None:
+        stages: tuple[tuple[Closing, float], ...] = (("drain", seconds), ("evict", _EVICT_SECONDS))
+        for stage, limit in stages:
+            self._log.info("closing", stage=stage, launches=len(self.core.holdings.owners))
+            self.core.close(stage)
+            until = self._loop.time() + limit
+            while self.core.holdings.owners and self._loop.time() < until:
+                await asyncio.sleep(_TICK_SECONDS)
+        until = self._loop.time() + _EVICT_SECONDS
+        while self._loop.time() < min(until, self._last_read + _LEAVE_SECONDS):  # Clients are reading the last output.
+            await asyncio.sleep(_TICK_SECONDS)
+        self.stop()
+
+    @property
+    def health(self) -> dict[str, str]:
+        trouble = NOT_CONNECTED if self._port is None else "no manager has accepted it; see its log"
+        return {f"agent {self._spec.name}": "ok" if self.core.joined else trouble}
 
     async def run(self) -> None:
         try:
@@ -88,12 +114,9 @@ class Agent:
             self._port = None
 
     async def _take_name(self, port: Port) -> None:
-        name, key = self._spec.name, routes.node_key(self._spec.name)
-        bindings = [(exchange, key) for exchange in (routes.ORDERS, routes.COMMANDS, routes.TRAFFIC)]
+        name = self._spec.name
         try:
-            await port.listen(
-                routes.node_queue(name), [*bindings, (routes.ORDERS, routes.ALL_NODES_KEY)], self._receive
-            )
+            await port.listen(routes.node_queue(name), routes.node_bindings(name), self._receive)
         except QueueTaken:
             self._name_deadline = self._name_deadline or self._loop.time() + _NAME_TAKEN_SECONDS
             message = f"another agent is connected as {name}"
@@ -114,6 +137,7 @@ class Agent:
         elif exchange == routes.TRAFFIC:
             self.core.from_peer(account, event)
         elif reply_key:
+            self._last_read = self._loop.time()
             self.core.from_user(account, acting_for, reply_key, event)
 
     def _flush_soon(self) -> None:

@@ -14,6 +14,7 @@ from controlplane_schemas import routes, wire
 from controlplane_schemas.bus import AccessRefused, Bus, BusError, Connect, Message, NotDeclared
 
 FIRST_CONNECT_SECONDS = 30.0
+NOT_CONNECTED = "it has no connection to the broker"
 _SHORTEST_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
 _STANDBY_POLL_SECONDS = 0.1

@@ -41,9 +41,16 @@ def disk_trouble(place: str | int, usable_share: float = 0.0) -> str | None:
 
 
 def save_json(path: str, value: object) -> None:
+    save_text(path, json.dumps(value))
+
+
+def save_text(path: str, text: str, mode: int = 0o600) -> None:
     """Replace the file so that a power cut leaves either its old or its new content."""
-    with open(os.open(f"{path}.new", os.O_CREAT | os.O_WRONLY | os.O_TRUNC, 0o600), "w") as file:
-        json.dump(value, file)
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(f"{path}.new")
+    with open(os.open(f"{path}.new", os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600), "w") as file:
+        os.fchmod(file.fileno(), mode)
+        file.write(text)
         file.flush()
         os.fsync(file)
     os.replace(f"{path}.new", path)

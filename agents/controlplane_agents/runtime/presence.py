@@ -23,6 +23,7 @@ class Presence:
         self.has_led = False
         self.trouble: Callable[[], str | None] = lambda: None
         self._answered = False
+        self._role: str | None = None
 
     def _beat(self, bus: Bus, role: str, reply_to: str | None = None, leaving: bool = False) -> None:
         who = {"process": self.process, "kind": self.kind, "host": socket.gethostname(), "role": role}
@@ -32,12 +33,18 @@ class Presence:
         body = next(wire.encode([{**event, "log_level": log.level_of(self.kind)}]))
         bus.publish(routes.COMMANDS, [routes.MANAGER_KEY], body, reply_to)
 
+    def health(self, is_leading: bool) -> str:
+        if self._role == "standby":
+            return self.trouble() or "ok"
+        return "ok" if is_leading else "it neither leads nor stands by; see its log"
+
     def take(self, reply: Any) -> None:
         if reply["type"] == "reply.log_level" and reply["to"] == self.process:
             self._answered = True
             log.set_level(self.kind, reply["level"])
 
     async def keep_beating(self, bus: Bus, role: str, reply_to: str | None, stopping: asyncio.Event) -> None:
+        self._role = role
         try:
             for _ in range(_POLLS_TO_GET_READY):  # So that whoever hears of a new standby can usually rely on it.
                 if not self.trouble():
@@ -49,5 +56,6 @@ class Presence:
                 if (self._answered or reply_to is None) and not self.trouble():
                     await asyncio.sleep(HEARTBEAT_SECONDS - _UNANSWERED_SECONDS)
         finally:
+            self._role = None
             if stopping.is_set():
                 self._beat(bus, role, leaving=True)

@@ -135,6 +135,10 @@ class PartReport(TypedDict):
     """Where the allocation's spool on this node ends: 0 if absent, and null if that is not known."""
 
 
+Closing = Literal["drain", "evict"]
+"""The node is about to stop, and its tasks with it: give it no more, or end those that it has."""
+
+
 class FromManager(TypedDict):
     cluster: Token
     epoch: Natural
@@ -160,6 +164,7 @@ class Hello(TypedDict):
     gpus: NotRequired[GpuCount]
     labels: NotRequired[Annotated[list[str], Length(0, 256)]]
     """Each is NAME or NAME=VALUE."""
+    closing: NotRequired[Closing]
     held: list[int]
     reports: list[PartReport]
 
@@ -178,6 +183,7 @@ class Report(TypedDict):
     reports: NotRequired[list[PartReport]]
     invalid: NotRequired[Natural]
     leaving: NotRequired[bool]
+    closing: NotRequired[Closing]
     log_level: NotRequired[LogLevel]
     """Absent for info."""
 

@@ -1,0 +1,1 @@
+"""The secrets, certificates and broker settings of a secured cluster."""
