@@ -6,7 +6,7 @@ import time
 from typing import Any, get_args, get_type_hints
 
 from controlplane.cli.attach import outcome
-from controlplane.cli.parsing import Parser, ask_for_each, checked, client_for
+from controlplane.cli.parsing import Parser, ask_for_each, checked, client_for, short_text
 from controlplane.cli.terminal import duration, print_json_list, print_table, say, tally
 from controlplane.client.client import target
 from controlplane.client.results import Job
@@ -46,7 +46,7 @@ def wait(words: list[str]) -> int:
 
 
 def elapsed(job: Job) -> str:
-    return "-" if job.started is None else duration((job.ended or time.time()) - job.started)
+    return "-" if job.started is None or job.state == "pending" else duration((job.ended or time.time()) - job.started)
 
 
 def _row(job: Job) -> list[object]:
@@ -66,8 +66,14 @@ def jobs(words: list[str]) -> int:
     parser.add_argument("-a", "--all", action="store_true", help="and those that have ended")
     parser.add_argument("--me", action="store_true", help="only your own")
     add, moment = parser.add_argument, checked(parse_moment)
-    add("-u", "--user", help="only this user's")
-    add("-n", "--name", metavar="PATTERN", help="only those of this name, in which * and ? are wildcards")
+    add("-u", "--user", type=short_text, help="only this user's")
+    add(
+        "-n",
+        "--name",
+        type=short_text,
+        metavar="PATTERN",
+        help="only those of this name, in which * and ? are wildcards",
+    )
     add("-t", "--state", "--states", type=checked(_states), metavar="LIST", help="only those in these states")
     add("-S", "--since", type=moment, metavar="WHEN", help="not those that ended before: 2h, 7d, today, 2027-03-01")
     add("-E", "--until", type=moment, metavar="WHEN", help="not those that were submitted after")

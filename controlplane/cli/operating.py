@@ -1,6 +1,6 @@
 """`drain`, `resume`, `reservation` and `log-level`."""
 
-from controlplane.cli.parsing import Parser, ask_for_each, checked, client_for, count
+from controlplane.cli.parsing import Parser, ask_for_each, checked, client_for, count, short_text
 from controlplane.cli.terminal import clock, print_json_list, print_table
 from controlplane.client.results import Reservation
 from controlplane.units import one_of, parse_nodelist, parse_time
@@ -15,7 +15,7 @@ def _node_parser(command: str, description: str) -> Parser:
 
 def drain(words: list[str]) -> int:
     parser = _node_parser("drain", "Give nodes no new work. What runs there goes on.")
-    parser.add_argument("--reason", metavar="TEXT", help="for `cplane nodes` to show")
+    parser.add_argument("--reason", type=short_text, metavar="TEXT", help="for `cplane nodes` to show")
     flags = parser.parse_intermixed_args(words)
     request = {"type": "node.drain", **({"reason": flags.reason} if flags.reason else {})}
     return ask_for_each(flags, [{**request, "node": node} for listed in flags.nodes for node in listed])

@@ -8,6 +8,7 @@ from controlplane.cli.terminal import say
 from controlplane.client.client import Client
 from controlplane.errors import Refused, UsageError
 from controlplane.units import whole_number
+from controlplane_schemas.limits import MAX_NAME_LENGTH
 
 _Value = TypeVar("_Value")
 
@@ -43,6 +44,12 @@ def checked(parse: Callable[[str], _Value]) -> Callable[[str], _Value]:
 
 def count(highest: int, lowest: int = 1) -> Callable[[str], int]:
     return checked(whole_number(highest, lowest))
+
+
+def short_text(text: str) -> str:
+    if not 0 < len(text) <= MAX_NAME_LENGTH:
+        raise argparse.ArgumentTypeError(f"it must have 1 to {MAX_NAME_LENGTH} characters")
+    return text
 
 
 def client_for(options: argparse.Namespace) -> Client:

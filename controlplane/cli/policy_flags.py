@@ -28,7 +28,7 @@ def add_policy_flags(parser: Parser) -> None:
     add("--keep-history", type=time, metavar="TIME", help="forget ended jobs and events after this (90d; 0: never)")
 
 
-def _classes(texts: list[str]) -> tuple[dict[str, JobClass], dict[str, frozenset[str]]]:
+def parse_classes(texts: list[str]) -> tuple[dict[str, JobClass], dict[str, frozenset[str]]]:
     classes, users = dict(STOCK_CLASSES), dict(ADMINS_ONLY)
     for text in texts:
         name, _, items = text.partition(":")
@@ -54,7 +54,7 @@ def _classes(texts: list[str]) -> tuple[dict[str, JobClass], dict[str, frozenset
 
 def policy_from(parser: Parser, flags: argparse.Namespace) -> Policy:
     try:
-        classes, users = _classes(flags.classes)
+        classes, users = parse_classes(flags.classes)
     except UsageError as error:
         parser.error(f"--class: {error}")
     given = {

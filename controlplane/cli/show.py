@@ -62,7 +62,7 @@ def _facts(detail: JobDetail) -> _Facts:
     for label, moment in (("submitted", job.submitted), ("started", job.started), ("ended", job.ended)):
         if moment is not None:
             yield label, clock(moment)
-    if job.started is not None:
+    if job.started is not None and job.state != "pending":
         yield from (("elapsed", elapsed(job)), ("nodes", ",".join(job.nodes)))
     if detail.cpu_seconds is not None:
         yield from (("CPU time", duration(detail.cpu_seconds)), ("peak memory", size(detail.peak_mib or 0)))

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from controlplane.cli.parsing import Parser, checked, client_for, count
-from controlplane.cli.policy_flags import _classes as parse_classes
+from controlplane.cli.policy_flags import parse_classes
 from controlplane.cli.terminal import print_json, print_json_list, printable, say, tally
 from controlplane.cli.workload_report import dropped_lines, print_summaries, progress_bar, say_seldom
 from controlplane.client.client import Client

@@ -30,7 +30,7 @@ from controlplane.client.sender import InputSender
 from controlplane.client.session import FOREVER, Session
 from controlplane.client.spec import Command, JobOptions, Origin, submission
 from controlplane.client.waiting import wait_for
-from controlplane.errors import ControlPlaneError
+from controlplane.errors import ControlPlaneError, UsageError
 from controlplane.units import parse_job_id, parse_nodelist, parse_signal, parse_time
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def _given(**fields: Any) -> dict[str, Any]:
 class JobFilter(TypedDict, total=False):
     owner: str | None
     name: str | None
-    """It may have the wildcards of a shell."""
+    """In it, * and ? are wildcards."""
     states: Sequence[str] | None
     since: float | None
     until: float | None
@@ -77,7 +77,7 @@ class Client:
         notify: Callable[[str], None] = lambda _: None,
     ) -> None:
         loaded = settings.load(broker)
-        self._settings = loaded if patience is None else loaded._replace(patience=patience)
+        self.settings = loaded if patience is None else loaded._replace(patience=patience)
         self._notify = notify
         self._sessions: dict[tuple[int, threading.Thread], Session] = {}
 
@@ -104,22 +104,22 @@ class Client:
                     and (left := self._sessions.pop((process, thread), None))
                 ):
                     left.close()
-            self._sessions[key] = new_session(self._settings, self._notify)
+            self._sessions[key] = new_session(self.settings, self._notify)
         return self._sessions[key]
 
     @property
     def topologies(self) -> Topologies:
         from controlplane.client.topologies import Topologies
 
-        return Topologies(lambda: self.session, self._settings)
+        return Topologies(lambda: self.session, self.settings)
 
     def submit(self, command: Command, **options: Unpack[JobOptions]) -> int:
         """The job's id, once the job is durable."""
-        return int(self.session.call(submission(command, options, Origin(self._settings)))["job"])
+        return int(self.session.call(submission(command, options, Origin(self.settings)))["job"])
 
     def submit_many(self, commands: Iterable[Command], **options: Unpack[JobOptions]) -> list[int]:
         """One job for each command, many at a time. After an error, its `submitted` lists the ids that were given."""
-        origin = Origin(self._settings)
+        origin = Origin(self.settings)
         requests = [submission(command, options, origin) for command in commands]
         ids: list[int] = []
         errors: list[ControlPlaneError] = []
@@ -136,7 +136,7 @@ class Client:
     def run(self, command: Command, *, input: bytes | None = None, **options: Unpack[JobOptions]) -> Completed:
         """Run a job to its end, and collect its output. A job that fails is a result, not an error."""
         session, unsent = self.session, memoryview(input or b"")
-        request = submission(command, options, Origin(self._settings), attached=True, stdin=input is not None)
+        request = submission(command, options, Origin(self.settings), attached=True, stdin=input is not None)
         job_id = session.call(request)["job"]
         follower = Follower(session, job_id, None, follow=True, attached=True)
         sender = InputSender(session, follower)
@@ -263,6 +263,8 @@ class Client:
         """Copy the running cluster's store. A file that is there is replaced only once the copy is whole."""
         from controlplane.store.download import Download
 
+        if os.path.isdir(path) or not os.path.isdir(os.path.dirname(os.path.abspath(path))):
+            raise UsageError(f"cannot write {os.fspath(path)}: name a file in a folder that exists")
         with Download(f"{os.fspath(path)}.{os.getpid()}.part") as download:
             while request := download.request():
                 download.take(self.session.call(request))

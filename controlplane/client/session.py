@@ -68,6 +68,7 @@ class Call:
         """Copies that went out and were not returned."""
         self.pause = _SHORTEST_PAUSE
         self.obstacle: str | None = None
+        self.was_told = False
 
     @property
     def done(self) -> bool:
@@ -278,7 +279,10 @@ class Session:
             call.reply = reply
         else:
             call.error = Refused(code, reply["message"])
-        self._told.difference_update((call.obstacle, _silence(call.request)))
+        for trouble in self._told & {call.obstacle, _silence(call.request)}:
+            self._told.remove(trouble)
+            for other in self._calls.values():  # They only wait for their next turn to be sent.
+                other.was_told |= other.trouble() == trouble
         self.drop(call)
 
     def _review(self, now: float) -> None:
@@ -291,7 +295,7 @@ class Session:
                 self.drop(call)
             elif now - call.began > _NOTICE_SECONDS + (0.0 if call.obstacle else call.hold + _NOTICE_SECONDS):
                 trouble = call.trouble()
-                if trouble not in self._told:
+                if trouble not in self._told and not call.was_told:
                     self._told.add(trouble)
                     left = "" if call.deadline == FOREVER else f" for {call.give_up - now:.0f} s"
                     self.notify(f"{trouble}; trying again{left}")

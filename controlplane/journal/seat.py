@@ -11,6 +11,7 @@ from controlplane_schemas.events.journal import LastEntry
 
 STORE = "store.db"
 IDENTITY = "identity.json"
+_JOB_IDS_SKIPPED = 1_000_000
 
 
 @dataclass
@@ -24,6 +25,13 @@ class Seat:
     alone: bool = False
     """No other manager can reach this bus."""
     has_stood_by: bool = False
+
+    def skip_job_ids(self) -> int:
+        """An id above all that a missing history may have used. It is kept apart, for the same backup may return."""
+        path = os.path.join(self.folder, "skipped.json")
+        floor: int = max(self.store.counters()["job"], load_json(path) or 0) + _JOB_IDS_SKIPPED
+        save_json(path, floor)
+        return floor
 
     def progress(self, last: LastEntry | None) -> dict[str, Any]:
         roster, who = self.store.roster(), {"store": self.identity, "host": self.host}

@@ -8,7 +8,7 @@ from controlplane.manager.ledger import Refusal
 from controlplane.manager.model import Job
 from controlplane.manager.state import State
 from controlplane.store.rows import AllocationRow, JobRow
-from controlplane_schemas import causes
+from controlplane_schemas import causes, limits
 from controlplane_schemas.events.fields import Cause
 from controlplane_schemas.events.jobs import Cancel, Hold, JobSpec, Rerun, Signal, Submit, Target
 from controlplane_schemas.names import job_label
@@ -38,12 +38,16 @@ def rerun(state: State, user: str, command: Rerun) -> int:
     check_access(state, user, row)
     if row.get("is_topology"):
         raise Refusal("invalid", f"job {row['id']} is a topology; use `cplane topo up`")
-    if row["ended"] is None or state.ledger.pending("jobs", (row["id"],)):
-        raise Refusal("not_ended", f"job {row['id']} has not ended yet")
+    live = state.jobs.get(row["id"])
+    if index is not None and live:
+        element_position(row, live.indexes, index)
+    has_ended = index is not None and not live.has_unfinished(index) if live else True
+    if not has_ended or (index is None and state.ledger.pending("jobs", (row["id"],))):
+        raise Refusal("not_ended", f"job {job_label(row['id'], index)} has not ended yet")
     if not command.get("force"):
         losses.check_is_gone(state, row["id"])
-    stored = state.history.spec(row["id"])
-    spec, indexes = stored["spec"], parse_array(stored["spec"].get("array"))
+    stored = state.stored_spec(row["id"])
+    spec, indexes = stored["spec"].copy(), parse_array(stored["spec"].get("array"))
     for attached_only in ("dependencies", "attached", "stdin"):
         spec.pop(attached_only, None)  # type: ignore[misc]
     if index is not None:
@@ -55,6 +59,10 @@ def rerun(state: State, user: str, command: Rerun) -> int:
         )
         if not left:
             raise Refusal("nothing_failed", f"all of job {job_label(row['id'], index)} has completed")
+        if len(left) > limits.MIB:
+            raise Refusal(
+                "too_large", "the failed elements are too scattered to be listed; submit them as several jobs"
+            )
         if row["is_array"]:
             spec["array"] = left
     return _take_in(state, row["owner"], spec, state.stored_environment(stored["environment"]))

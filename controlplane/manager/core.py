@@ -61,12 +61,13 @@ class ManagerCore:
     def set_time(self, now: float) -> None:
         self.state.ledger.now = now
 
-    def boot(self, host: str, process: str = "", predecessor: str | None = None, has_gap: bool = False) -> None:
+    def boot(self, host: str, process: str = "", predecessor: str | None = None, job_floor: int | None = None) -> None:
+        """A `job_floor` says that history may be missing, and above which id to go on."""
         state = self.state
         state.process = process
         components.take_lead(state, host, self.epoch, predecessor)
-        if has_gap:
-            losses.allow_for_gap(state)
+        if job_floor is not None:
+            losses.allow_for_gap(state, job_floor)
         for job in list(state.jobs.values()):
             dependencies.enrol(state, job)
         for job in state.jobs.values():

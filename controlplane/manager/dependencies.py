@@ -1,7 +1,9 @@
 """Jobs that wait for others to end. What each still waits for is worked out anew by each leader."""
 
+from functools import cache
+
 from controlplane.manager import lifecycle
-from controlplane.manager.arrays import parse_array
+from controlplane.manager.arrays import Indexes, parse_array
 from controlplane.manager.ledger import Refusal
 from controlplane.manager.model import Job
 from controlplane.manager.state import State
@@ -9,16 +11,25 @@ from controlplane_schemas import causes
 from controlplane_schemas.events.jobs import Dependency
 from controlplane_schemas.names import job_label
 
+_MOST_SPECS_READ = 8
+"""Each may take 30 ms."""
+
 
 def check(state: State, dependencies: list[Dependency]) -> None:
-    for dependency in dependencies:
-        target, index = dependency["job"], dependency.get("index")
-        known = state.job_row(target)
-        if known and index is not None:
-            live = state.jobs.get(target)
-            indexes = live.indexes if live else parse_array(state.stored_spec(target)["spec"].get("array"))
-            known = known if known["is_array"] and indexes.position(index) is not None else None
-        if not known:
+    indexes_of: dict[int, Indexes] = {}
+    row_of = cache(state.job_row)
+    for target, index in dict.fromkeys((each["job"], each.get("index")) for each in dependencies):
+        row = row_of(target)
+        exists = row is not None and (index is None or row["is_array"])
+        if exists and index is not None and not state.history.attempts(target, index):
+            if target not in state.jobs and target not in indexes_of:
+                if len(indexes_of) == _MOST_SPECS_READ:
+                    raise Refusal(
+                        "too_large", f"the job depends on unstarted elements of over {_MOST_SPECS_READ} ended arrays"
+                    )
+                indexes_of[target] = parse_array(state.stored_spec(target)["spec"].get("array"))
+            exists = (indexes_of.get(target) or state.jobs[target].indexes).position(index) is not None
+        if not exists:
             raise Refusal("unknown_job", f"the job depends on job {job_label(target, index)}, and there is none")
 
 
@@ -38,12 +49,14 @@ def _outcome(state: State, target: int, index: int | None) -> str | None:
 
 def enrol(state: State, job: Job) -> None:
     """Before the job is first offered to the scheduler."""
-    if job.row["progress"]["cursor"]:
-        return  # Some of it has run, so they were all met.
+    if "dependencies" not in job.spec or job.row["progress"]["cursor"]:
+        return  # If some of it has run, they were all met.
     # One that has left the history was met: had it not been, this job would have been cancelled.
-    known = [each for each in job.spec.get("dependencies", ()) if state.job_row(each["job"])]
-    for dependency in known:
-        job.unmet.setdefault((dependency["job"], dependency.get("index")), []).append(dependency["when"])
+    dependencies = job.spec["dependencies"]
+    known = set(filter(state.job_row, {each["job"] for each in dependencies}))
+    for each in dependencies:
+        if each["job"] in known:
+            job.unmet.setdefault((each["job"], each.get("index")), []).append(each["when"])
     for target, index in list(job.unmet):
         if job.id not in state.jobs:
             return

@@ -144,7 +144,8 @@ class Leader:
             core = ManagerCore(self._seat.store, self._policy, position.cluster, position.epoch)
             core.set_time(self._clock())
             core.state.log_level = log.level_of("manager")
-            core.boot(self._seat.host, self._presence.process, term.predecessor, term.has_gap)
+            job_floor = self._seat.skip_job_ids() if term.has_gap else None
+            core.boot(self._seat.host, self._presence.process, term.predecessor, job_floor)
         return core
 
     def _check_surroundings(self, state: State) -> None:

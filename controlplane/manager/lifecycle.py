@@ -82,6 +82,12 @@ def direct(state: State, allocation: Allocation, change: Directive) -> None:
 
 def stop(state: State, allocation: Allocation, cause: Cause, first_signal: int = signal.SIGTERM) -> None:
     """End every task. The first cause stands; only SIGKILL overrides an earlier stop."""
+    if (
+        "cause" in allocation.row
+        and allocation.row["cause"]["reason"] == retries.PREEMPTED
+        and allocation.row.get("final")
+    ):
+        del allocation.row["cause"]  # It will not get the new attempt that preemption promises.
     if "cause" in allocation.row and first_signal != signal.SIGKILL:
         return
     if allocation.is_topology and cause["state"] == "lost":  # Its other devices go on, until no node is left.
@@ -124,9 +130,6 @@ def _note_last_words(state: State, allocation: Allocation, node: Node, tail: str
 
 
 def lose_part(state: State, node: Node, step: Step, why: str) -> None:
-    row = step.allocation.row
-    if row.get("final") and "cause" in row and row["cause"]["reason"] == retries.PREEMPTED:
-        del row["cause"]  # It will not get the new attempt that preemption promises.
     stop(state, step.allocation, causes.node_fault("lost", "node_lost", node.name, f"node {node.name} {why}"))
     end_part(state, node, step, {"exit_codes": [], "output": None}, None)
 
@@ -190,7 +193,7 @@ def _take_back(state: State, allocation: Allocation, node: Node) -> None:
     ledger.put("steps", (allocation.id, step.launch), None)
     _vacate(state, allocation)
     bisect.insort(job.row["progress"]["returned"], allocation.row["index"])
-    if cancelled := job.row["cancelled"]:
+    if cancelled := job.row["cancelled"] or job.row.get("closed"):
         cancel_pending(state, job, cancelled)
         return
     if job.row["state"] == "running" and not any(job.row["progress"]["counts"].values()):
@@ -257,7 +260,8 @@ def cancel_job(state: State, job: Job, cause: Cause, first_signal: int = signal.
 
 def cancel_pending(state: State, job: Job, cause: Cause) -> None:
     """Leave what is running, and start nothing more."""
-    if job.unassigned or job.may_run_again:
+    job.row["closed"] = cause
+    if job.unassigned:
         _drop_unassigned(job, cause)
     settle_job(state, job)
 

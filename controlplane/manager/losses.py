@@ -7,7 +7,6 @@ from controlplane.manager.state import State
 from controlplane.store.rows import StrayRow
 
 _SECONDS_TO_END_A_TASK = 4.0
-_JOB_IDS_SKIPPED = 1_000_000
 _MOST_LAUNCHES_A_SECOND = 10_000
 
 
@@ -24,8 +23,8 @@ def give_up(state: State, node: Node, why: str) -> None:
             state.save(step.allocation)
         elif left > 0:
             job.row["cool_off"] = state.cooling[job.id] = max(left, state.cooling.get(job.id, 0))
+            job.row.setdefault("cooling", []).append(row["index"])
             state.ledger.touch(job)
-            state.offer(job)
         lifecycle.lose_part(state, node, step, why)
     _save_strays(state, node.name, strays)
 
@@ -56,16 +55,16 @@ def cool_off(state: State, seconds: float) -> None:
         if job is None or state.cooling[job_id] <= 0:
             del state.cooling[job_id]
         if job and job_id not in state.cooling:
-            del job.row["cool_off"]
+            del job.row["cool_off"], job.row["cooling"]
             state.ledger.touch(job)
             state.offer(job)
 
 
-def allow_for_gap(state: State) -> None:
+def allow_for_gap(state: State, job_floor: int) -> None:
     """This store is older than the cluster. Nothing that may have run meanwhile runs again unasked."""
     ledger, counters = state.ledger, state.ledger.counters
     first_unknown = counters["launch"] + 1
-    counters["job"] += _JOB_IDS_SKIPPED
+    counters["job"] = job_floor
     counters["launch"] = max(counters["launch"], int(ledger.now * _MOST_LAUNCHES_A_SECOND))
     counters["unknown_launches"] = [first_unknown, ledger.next_id("launch")]
     for node in state.nodes.values():

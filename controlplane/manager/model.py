@@ -66,10 +66,12 @@ class Job:
     @property
     def wanted(self) -> int:
         """How many more allocations it could use now."""
-        if self.unmet or "held_by" in self.row or "not_before" in self.row or "cool_off" in self.row:
+        if self.unmet or "held_by" in self.row or "not_before" in self.row:
             return 0
-        cap = self.indexes.cap
-        return self.unassigned if cap is None else min(self.unassigned, cap - len(self.allocations))
+        cap, ready = self.indexes.cap, self.unassigned
+        if "cooling" in self.row:
+            ready -= len(set(self.row["cooling"]).intersection(self.row["progress"]["returned"]))
+        return ready if cap is None else min(ready, cap - len(self.allocations))
 
     @property
     def may_run_again(self) -> bool:
@@ -85,8 +87,9 @@ class Job:
 
     def take_index(self) -> int:
         progress = self.row["progress"]
-        if progress["returned"]:
-            return progress["returned"].pop(0)
+        for at, index in enumerate(progress["returned"]):
+            if index not in self.row.get("cooling", ()):
+                return progress["returned"].pop(at)
         while True:
             index = self.indexes[progress["cursor"]]
             progress["cursor"] += 1

@@ -18,18 +18,19 @@ def run_again(state: State, allocation: Allocation) -> bool:
     job, row = allocation.job, allocation.row
     cause, attempts, key = row["cause"], job.row["progress"].get("attempts", {}), str(row["index"])
     _, failures = attempts.pop(key, (1, 0))
-    if job.row["cancelled"] or row.get("final") or job.spec.get("stdin"):
+    if job.row["cancelled"] or "closed" in job.row or row.get("final") or job.spec.get("stdin"):
         return False
     if cause["reason"] != PREEMPTED:
         failures += 1
         has_retry = cause["state"] in ("failed", "lost") and failures <= job.spec.get("retries", 0)
         if not (has_retry or (job.spec.get("service") and _restart_service(state, allocation))):
             return False
+    row["is_retried"] = True
     job.row["progress"]["attempts"] = {**attempts, key: (row["attempt"] + 1, failures)}
     bisect.insort(job.row["progress"]["returned"], row["index"])
     details = {"index": row["index"]} if job.row["is_array"] else {}
     if not job.row["is_array"]:
-        job.row["state"], job.row["culprit"] = "pending", row["id"]
+        job.row["state"], job.row["culprit"], job.row["nodes"] = "pending", row["id"], []
     state.ledger.announce("job.requeued", job=job.id, owner=job.row["owner"], reason=cause["reason"], **details)  # type: ignore[arg-type]
     state.offer(job)
     return True

@@ -47,13 +47,13 @@ def job_view(state: State, row: JobRow, trusted: bool) -> JobView:
 
 def element_view(state: State, row: JobRow, index: int, allocation: AllocationRow | None, trusted: bool) -> JobView:
     live = state.jobs.get(row["id"])
-    if live and index in row["progress"]["returned"]:
-        allocation = None  # It waits for another attempt.
+    if allocation and allocation.get("is_retried"):
+        allocation = None  # It waits for another attempt, or was cancelled before that.
     started = allocation["started"] if allocation else None
     ended = allocation["ended"] if allocation else (row["ended"] or state.ledger.now) if row["cancelled"] else None
     cause = None if ended is None else allocation["cause"] if allocation else row["cancelled"]
     name: JobState = cause["state"] if cause else "pending" if started is None else "running"
-    reason, message = _explain(state, row, allocation, cause)
+    reason, message = _explain(state, row, allocation, cause, index)
     return {
         **job_view(state, row, trusted),
         "index": index,
@@ -69,7 +69,7 @@ def element_view(state: State, row: JobRow, index: int, allocation: AllocationRo
     }
 
 
-def _why_pending(state: State, job: Job) -> Wait:
+def _why_pending(state: State, job: Job, index: int | None) -> Wait:
     row = job.row
     if "may_have_run" in row:
         return Wait("held", "the store was restored, and it may have run since; cancel it, or see `cplane release`")
@@ -79,7 +79,7 @@ def _why_pending(state: State, job: Job) -> Wait:
         (target, index), conditions = next(iter(job.unmet.items()))
         more = f", and {len(job.unmet) - 1} more" if len(job.unmet) > 1 else ""
         return Wait("dependency", f"it waits for {conditions[0]}:{job_label(target, index)}{more}")
-    if "cool_off" in row:
+    if "cooling" in row and (index in row["cooling"] or (index is None and not job.wanted)):
         return Wait(
             "lifeline", f"a lost attempt may still be running; its node ends it within {state.cooling[job.id]:.0f} s"
         )
@@ -91,12 +91,15 @@ def _why_pending(state: State, job: Job) -> Wait:
     return state.scheduler.explain(job.request)
 
 
-def _explain(state: State, row: JobRow, allocation: AllocationRow | None, cause: Cause | None) -> Wait:
+def _explain(
+    state: State, row: JobRow, allocation: AllocationRow | None, cause: Cause | None, index: int | None = None
+) -> Wait:
     if cause:
         return Wait(cause["reason"], cause["message"])
     if allocation is None:
-        return _why_pending(state, state.jobs[row["id"]])
-    for name, *_ in allocation["shares"]:
+        return _why_pending(state, state.jobs[row["id"]], index)
+    live = state.jobs[row["id"]].allocations[allocation["index"]]
+    for name in (name for step in live.steps for name in step.open):
         node = state.nodes.get(name)
         if node and node.row["state"] != "up":
             left = max(0, round(state.policy.lost_after - node.silence))
@@ -106,7 +109,6 @@ def _explain(state: State, row: JobRow, allocation: AllocationRow | None, cause:
         return Wait("ending", f"its tasks are being stopped: {allocation['cause']['message']}")
     if allocation["started"] is None:
         return Wait("queued", f"it is queued on {allocation['shares'][0][0]}, behind a short task")
-    live = state.jobs[row["id"]].allocations[allocation["index"]]
     if awaited := sorted({node for step in live.steps for nodes in step.awaited.values() for node in nodes}):
         return Wait("fence", f"some ranks are waiting in a fence for those on {', '.join(awaited)}")
     return Wait("running", "")

@@ -10,7 +10,7 @@ from math import inf
 
 from controlplane.scheduling.future import Future
 from controlplane.scheduling.model import Holding
-from controlplane.scheduling.placement import Machine, Placement, Shape, Share, room
+from controlplane.scheduling.placement import Machines, Placement, Shape, Share, room
 from controlplane.scheduling.pool import Pool, covers
 from controlplane.scheduling.queue import Entry
 
@@ -21,7 +21,7 @@ _STEPS_FOR_EACH_RELEASE = 100
 
 
 class Promise:
-    def __init__(self, pool: Pool, head: Entry) -> None:
+    def __init__(self, pool: Pool, head: Entry, with_nodes: bool = False) -> None:
         self.head = head
         self.time = inf
         self.spare_cpus = 0
@@ -31,10 +31,10 @@ class Promise:
         self._planned: dict[str, Share] = {}
         self._spare_tasks: int | None = None
         """How many more of the head's tasks the future has room for than it needs. Counted when first asked for."""
-        self._outside_plan: tuple[int, dict[str, Machine]] = (-1, {})
+        self._outside_plan: tuple[int, Machines] = (-1, {})
         self._refused: set[Shape] = set()
         self._steps = 0
-        if pool.can_count(head.request.shape):
+        if pool.can_count(head.request.shape) and not with_nodes:
             self._count()
         else:
             self._plan()
@@ -83,6 +83,20 @@ class Promise:
         self._refused.clear()
         return True
 
+    def count_as_taken(self, placement: Placement) -> None:
+        if self._future:
+            self._shift(self._future, placement, -1)
+
+    def place_among(self, shape: Shape, free: Machines) -> Placement | None:
+        """As `place_beside`, in a part of what is free."""
+        placement = self._pool.place_in(shape, self.outside_plan(free))
+        cpus = sum(share.cpus for share in placement or ())
+        if placement is None or cpus > self.spare_cpus:
+            return None
+        self.spare_cpus -= 0 if self._future else cpus
+        self.count_as_taken(placement)
+        return placement
+
     def place_beside(self, shape: Shape) -> Placement | None:
         """A placement for work that will still be there when the head starts. It is counted as taken."""
         placement = None if self._refused and shape in self._refused else self._pool.place_now(shape)
@@ -99,7 +113,7 @@ class Promise:
         if self._leaves_room(future, placement):
             return placement
         self._shift(future, placement, 1)
-        if elsewhere := self._pool.place_in(shape, self._free_outside_plan(future)):
+        if elsewhere := self._pool.place_in(shape, self._free_outside_plan()):
             self._shift(future, elsewhere, -1)
             return elsewhere
         self._pool.nodes_searched += 2 * len(self._pool.free) + _COST_OF_A_REFUSAL
@@ -132,19 +146,23 @@ class Promise:
         shape, free, usable = self.head.request.shape, future.free, self._pool.usable
         return sum([room(shape, free[node], usable[node]) for node in nodes if node in free])
 
-    def _free_outside_plan(self, future: Future) -> dict[str, Machine]:
+    def _free_outside_plan(self) -> Machines:
         if self._outside_plan[0] != self._pool.changes:
-            outside = {}
-            for node, now in self._pool.free.items():
-                if share := self._planned.get(node):
-                    then = future.free[node]
-                    if then.cpus <= share.cpus:
-                        continue
-                    now = now._replace(
-                        cpus=min(now.cpus, then.cpus - share.cpus),
-                        memory=max(0, min(now.memory, then.memory - share.memory)),
-                        gpus=max(0, min(now.gpus, then.gpus - share.gpus)),
-                    )
-                outside[node] = now
-            self._outside_plan = self._pool.changes, outside
+            self._outside_plan = self._pool.changes, self.outside_plan(self._pool.free)
         return self._outside_plan[1]
+
+    def outside_plan(self, free: Machines) -> Machines:
+        """What of `free` the head will not need."""
+        outside = {}
+        for node, now in free.items():
+            if self._future and (share := self._planned.get(node)):
+                then = self._future.free.get(node)
+                if then is None or then.cpus <= share.cpus:
+                    continue
+                now = now._replace(
+                    cpus=min(now.cpus, then.cpus - share.cpus),
+                    memory=max(0, min(now.memory, then.memory - share.memory)),
+                    gpus=max(0, min(now.gpus, then.gpus - share.gpus)),
+                )
+            outside[node] = now
+        return outside

@@ -175,11 +175,24 @@ class FairQueue(Queue):
     def _size_when_idle(self, entry: Entry) -> float:
         return dominant(plus(NOTHING, self.pool.place_when_idle(entry.request.shape) or ()), self.pool.total)
 
+    def _foremost(self, depth: int | None) -> tuple[list[Account], int | None]:
+        """The users whom a pass looks at, and how many requests of each."""
+        most_users = depth and max(1, depth // _LEAST_DEPTH_FOR_A_USER // len(self._waiting_groups))
+        accounts = [account for group in self._waiting_groups for account in group.foremost(most_users)]
+        return accounts, depth and max(1, depth // len(accounts))
+
+    def in_order(self, depth: int | None) -> Iterator[Entry]:
+        accounts, each_depth = self._foremost(depth)
+        orders = {group: group.order(self.pool.total) for group in self._waiting_groups}
+        accounts.sort(key=lambda account: (orders[account.group], account.rank))
+        return (entry for account in accounts for entry in account.line[:each_depth])
+
+    def outranks(self, entry: Entry, other: Entry) -> bool:
+        return self.group_of(entry.request).priority < self.group_of(other.request).priority
+
     def candidates(self, depth: int | None) -> Iterator[Entry]:
         pool, groups = self.pool, self._waiting_groups
-        most_users = depth and max(1, depth // _LEAST_DEPTH_FOR_A_USER // len(groups))
-        accounts = [account for group in groups for account in group.foremost(most_users)]
-        each_depth = depth and max(1, depth // len(accounts))
+        accounts, each_depth = self._foremost(depth)
         orders = {group: group.order(pool.total) for group in groups}
         heap = []
         for account in accounts:

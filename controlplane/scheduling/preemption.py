@@ -5,6 +5,7 @@ from itertools import chain, islice, repeat
 from operator import attrgetter
 
 from controlplane.scheduling.accounts import Account, Amounts, Group, dominant, plus
+from controlplane.scheduling.explanations import asks_for
 from controlplane.scheduling.fairshare import FairQueue
 from controlplane.scheduling.future import Future
 from controlplane.scheduling.model import Holding
@@ -18,7 +19,9 @@ _MOST_ALLOCATIONS = 32
 class Preemption:
     """One round for one user's requests. Whatever is leaving already counts as gone."""
 
-    def __init__(self, queue: FairQueue, first: Entry) -> None:
+    def __init__(self, queue: FairQueue, first: Entry, head: Shape | None = None) -> None:
+        """With a `head` that comes before it, only nodes that are of no use to that one are cleared."""
+        self._head = head
         self._queue, self._pool, self._first = queue, queue.pool, first
         self._claimant = queue.account_of(first.request)
         self._future = Future(self._pool, dict(self._pool.free))
@@ -89,9 +92,17 @@ class Preemption:
         return needed[::-1]
 
     def _is_in_the_way(self, holding: Holding, shape: Shape) -> bool:
-        usable = self._pool.usable
+        usable, head = self._pool.usable, self._head
+        if head and any(self._could_use(head, share.node) for share in holding.placement):
+            return False
         nodes = (share.node for share in holding.placement if not shape.nodelist or share.node in shape.nodelist)
         return any(node in usable and suits(shape, usable[node]) for node in nodes)
+
+    def _could_use(self, shape: Shape, node: str) -> bool:
+        whole = self._pool.usable.get(node)
+        if whole is None or (shape.nodelist and node not in shape.nodelist) or not suits(shape, whole):
+            return False
+        return whole.gpus > 0 or not asks_for(shape)[1]
 
     def _is_outranked(self, holding: Holding) -> bool:
         """The loser must keep at least the winner's new share, so that it can never take the resources back."""

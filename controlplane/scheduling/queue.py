@@ -67,6 +67,12 @@ class Queue:
                 if entry.count == before:
                     break
 
+    def in_order(self, depth: int | None) -> Iterable[Entry]:
+        return islice(self._line, depth)
+
+    def outranks(self, entry: Entry, other: Entry) -> bool:
+        return False
+
     def _worth_trying(self, entries: Iterable[Entry]) -> list[Entry]:
         cpus, memory = self.pool.free_cpus, self.pool.most_free_memory
         return [entry for entry in entries if entry.least_cpus <= cpus and entry.least_memory <= memory]

@@ -8,6 +8,7 @@ from controlplane.scheduling.backfill import Promise
 from controlplane.scheduling.explanations import Offers, needs
 from controlplane.scheduling.fairshare import FairQueue
 from controlplane.scheduling.future import start_of_last
+from controlplane.scheduling.lanes import Lanes
 from controlplane.scheduling.model import Holding, JobClass, Request, Wait
 from controlplane.scheduling.placement import Machine, Placement, Shape, Share
 from controlplane.scheduling.pool import Pool
@@ -41,6 +42,7 @@ class Scheduler:
         self._pool = Pool()
         self._queue = FairQueue(self._pool, classes or {}) if policy == "fairshare" else Queue(self._pool)
         self._promise: Promise | None = None
+        self._lanes = Lanes(self._pool, self._queue)
         self._preemption_is_due = False
         self._entries: dict[int, Entry] = {}
         self._parked: dict[int, Entry] = {}
@@ -88,6 +90,7 @@ class Scheduler:
             self.remove(request.id)
         if count:
             entry = self._entries[request.id] = Entry(request, count)
+            self._lanes.note(request.shape, is_alone=len(self._entries) == 1)
             self._queue.insert(entry)
             self._undecided = True
 
@@ -153,7 +156,9 @@ class Scheduler:
     def _backfill(self, head: Entry, now: float, started: list[Holding]) -> None:
         pool, depth, blocked = self._pool, self._depth, head.request.shape
         give_up_at = inf if depth is None else pool.nodes_searched + depth * _NODES_SEARCHED_FOR_EACH_REQUEST
-        promise = None
+        promise, lanes = None, self._lanes
+        if has_lanes := lanes.are_several and bool(lanes.heads(head, depth)):
+            lanes.forget_promises()
         for entry in self._queue.candidates(depth):
             shape = entry.request.shape
             if shape == blocked:
@@ -163,12 +168,19 @@ class Scheduler:
                     self._promise = Promise(pool, head)
                 promise = self._promise
                 self._queue.keep_first(head)
-            if entry.limit < inf and now + entry.limit <= promise.time:
+            ends_in_time = entry.limit < inf and now + entry.limit <= promise.time
+            others = lanes.in_the_way_of(entry, now) if has_lanes and pool.place_now(shape) else None
+            if others:
+                free = lanes.free_beside(others)
+                placement = pool.place_in(shape, free) if ends_in_time else promise.place_among(shape, free)
+            elif ends_in_time:
                 placement = pool.place_now(shape)
             elif entry.least_cpus <= promise.spare_cpus:
                 placement = promise.place_beside(shape)
             else:
                 continue
+            if placement and others is not None:
+                lanes.count_as_taken(entry, others, placement)
             if placement:
                 started.append(self._start(entry, placement, now))
                 if entry.limit == inf:
@@ -202,16 +214,20 @@ class Scheduler:
             return []
         self._preemption_is_due = False
         self._survey()
-        self._head()
-        for entry in queue.claimants():
-            victims = Preemption(queue, entry).victims() if pool.is_feasible(entry.request.shape) else None
+        head = self._head()
+        claims: list[tuple[Entry, Shape | None]] = [(entry, None) for entry in queue.claimants()]
+        if head and self._lanes.are_several:
+            claims += [(entry, head.request.shape) for entry in self._lanes.heads(head, self._depth)]
+        for entry, ahead in claims:
+            victims = Preemption(queue, entry, ahead).victims() if pool.is_feasible(entry.request.shape) else None
             if victims is None:
                 continue
             for holding in victims:
                 pool.leaving.add(holding)
                 pool.set_end(holding, now)
             if victims:
-                queue.keep_first(entry)
+                if ahead is None:
+                    queue.keep_first(entry)
                 self._undecided, self._promise = True, None
             return victims
         return []
@@ -262,6 +278,8 @@ class Scheduler:
         shape = request.shape
         if not self._pool.machines:
             return Wait("no_nodes", "no node has joined the cluster; start one with `cplane agent`")
+        if missing := [node for node in shape.nodelist if node not in self._pool.machines]:
+            return Wait("nodes_down", f"it needs node {missing[0]}, which has been removed from the cluster")
         if not self._pool.is_feasible(shape):
             nodes = "not drained or reserved" if shape.reservation is None else f"in reservation {shape.reservation}"
             offer = self._idle_offers.to(shape)

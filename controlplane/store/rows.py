@@ -82,6 +82,8 @@ class JobRow(TypedDict):
     progress: Progress
     cancelled: Cause | None
     cause: Cause | None
+    closed: NotRequired[Cause]
+    """Why nothing more of it may start."""
     attempt: NotRequired[int]
     culprit: NotRequired[int]
     """The allocation that the cause came from, or while it waits to run again, the last."""
@@ -92,7 +94,8 @@ class JobRow(TypedDict):
     may_have_run: NotRequired[bool]
     """It is held because history is missing."""
     cool_off: NotRequired[float]
-    """Seconds to wait, until a lost attempt has surely ended."""
+    """Seconds to wait, until the lost attempts of the elements that are `cooling` have surely ended."""
+    cooling: NotRequired[list[int]]
     not_before: NotRequired[float]
     ends: NotRequired[list[float]]
     """Of a service: when it has lately ended."""
@@ -125,6 +128,7 @@ class AllocationRow(TypedDict):
     directive: NotRequired[Directive]
     final: NotRequired[bool]
     """Its element has been cancelled, or may still be running, so it gets no other attempt."""
+    is_retried: NotRequired[bool]
     lifeline: NotRequired[float]
     stderr_tail: NotRequired[str]
     cpu_seconds: NotRequired[float]

@@ -49,7 +49,7 @@ _SCANNED_ROWS = 20_000
 # Texts are compared as JSON, which can hold those that are not UTF-8.
 _FILTERS = {
     "owner": "json_extract(row, '$.owner') = json_extract(?, '$')",
-    "name": "json_extract(row, '$.name') GLOB json_extract(?, '$')",
+    "name": "json_extract(row, '$.name') GLOB replace(json_extract(?, '$'), '[', '[[]')",
     "states": "json_extract(row, '$.state') IN (SELECT value FROM json_each(?))",
     "since": "coalesce(json_extract(row, '$.ended') >= ?, 1)",
     "until": "json_extract(row, '$.submitted') <= ?",

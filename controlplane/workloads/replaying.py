@@ -172,7 +172,7 @@ def replay(
         raise UsageError(f"the speed must be from 1e-06 to 1e+12, not {speed}")
     agenda = Agenda(workloads, platform or Platform())
     policy, began = client.status().policy, time.monotonic()
-    running = _Replay(client, agenda, speed, client._settings)
+    running = _Replay(client, agenda, speed, client.settings)
     running.run(linger, progress)
     running.record_times()
     cpus = sum(node.cpus for node in client.nodes()) or 1

@@ -28,8 +28,11 @@ def test_the_embedded_cluster_goes_back_to_a_backup_and_keeps_the_store_that_it_
     fresh.ok("local", "stop")
     fresh.ok("restore", tmp_path / "backup")
     assert states(fresh) == {"before": "completed"}
-    assert fresh.submit("--wait", "true") > 2
-    assert len(list(fresh.home.glob("embedded/replaced-*/store.db"))) == 1
+    first = fresh.submit("--wait", "true")
+    fresh.ok("local", "stop")
+    fresh.ok("restore", tmp_path / "backup")
+    assert fresh.submit("--wait", "true") > first > 2
+    assert len(list(fresh.home.glob("embedded/replaced-*/store.db"))) == 2
 
 
 def test_a_restored_manager_catches_up_from_the_journal(rabbit_cluster, tmp_path):

@@ -93,7 +93,7 @@ def test_an_old_store_runs_nothing_again_unasked_and_leaves_unknown_tasks_alone(
     cluster.store._db.deserialize(backup)
     cluster.core = core = ManagerCore(cluster.store, cluster.policy, "test", 1000)
     core.set_time(cluster.now)
-    core.boot("head", has_gap=True)
+    core.boot("head", job_floor=1000)
     cluster.commit()
     cluster.restart()
     cluster.run()
@@ -103,3 +103,22 @@ def test_an_old_store_runs_nothing_again_unasked_and_leaves_unknown_tasks_alone(
     cluster.command("job.cancel", job=started_later)
     cluster.finish_all()
     assert_idle(cluster)
+
+
+def test_one_lost_element_holds_up_no_other(cluster, n1, n2):
+    job = cluster.submit(array="1-9", retries=1)
+    lost = {launch["index"] for launch in n1.launches.values()}
+    remove(cluster, n1)
+    while n2.running:
+        n2.finish()
+        cluster.run(cut_off=[n1])
+    assert cluster.job(job)["elements"] == {"pending": 2, "completed": 7}
+    assert {outcome(cluster, job, index)[1] for index in (*lost, None)} == {"lifeline"}
+
+
+def test_a_node_whose_part_has_ended_is_not_missed(cluster, n1, n2):
+    job = cluster.submit(4)
+    n1.finish()
+    cluster.run()
+    cluster.pass_time(6, cut_off=[n1])
+    assert outcome(cluster, job)[1] == "running"

@@ -152,7 +152,7 @@ def test_a_reservation_that_cannot_be_made_is_refused(cluster, n1, n2, user, fie
 
 
 def test_history_is_filtered_by_user_state_name_and_time(cluster, n1):
-    for user, name in (("alice", "fit-1"), ("bob", "fit-2"), ("bob", "it's")):
+    for user, name in (("alice", "fit-1"), ("bob", "fit-2"), ("bob", "it's[1]")):
         cluster.submit(user=user, name=name)
         cluster.finish_all()
         cluster.pass_time(2)
@@ -160,7 +160,7 @@ def test_history_is_filtered_by_user_state_name_and_time(cluster, n1):
     for wanted, ids in [
         ({"owner": "bob"}, [2, 3]),
         ({"name": "fit-*"}, [1, 2, 4]),
-        ({"name": "it's"}, [3]),
+        ({"name": "it's[1]"}, [3]),
         ({"states": ["running", "failed"]}, [4]),
         ({"since": 1003}, [3, 4]),
         ({"since": 1001.0, "until": 1003.0, "owner": "bob"}, [2]),
@@ -205,3 +205,44 @@ def test_status_and_the_event_log_follow_each_daemon(cluster):
     assert [kind.removeprefix("controller.") for kind in announced(cluster, "controller.")] == [
         *("boot", "role", "shutdown", "boot", "lost")
     ]
+
+
+def test_what_runs_when_its_reservation_ends_can_still_complete(cluster, n1):
+    cluster.command("reservation.create", "root", name="lab", users=["alice"])
+    job = cluster.submit(array="1-2", retries=1, reservation="lab")
+    cluster.command("reservation.delete", "root", name="lab")
+    cluster.finish_all()
+    assert outcome(cluster, job)[0] == "completed"
+
+
+@pytest.mark.parametrize("how", ["preempted", "recalled"])
+def test_nothing_goes_back_to_waiting_for_a_reservation_that_has_ended(cluster, n1, how):
+    cluster.command("reservation.create", "root", name="lab", users=["alice"])
+    options = {"job_class": "background"} if how == "preempted" else {"array": "1-3"}
+    job = cluster.submit(cpus_per_task=2, reservation="lab", **options)
+    if how == "recalled":
+        n1.finish(elapsed=SHORT)
+    cluster.run()
+    cluster.command("reservation.delete", "root", name="lab")
+    cluster.submit(user="bob")
+    cluster.tick(0.25)
+    cluster.finish_all()
+    assert outcome(cluster, job)[:2] == ("cancelled", "preempted" if how == "preempted" else "reservation_ended")
+    assert_idle(cluster)
+
+
+def test_a_job_that_names_a_removed_node_says_so(cluster, n1, n2):
+    cluster.pass_time(6, cut_off=[n1])
+    job = cluster.submit(nodelist=["n1"], cut_off=[n1])
+    cluster.command("node.remove", "root", cut_off=[n1], node="n1")
+    assert "node n1, which has been removed" in cluster.job(job)["message"]
+
+
+def test_a_user_with_too_many_jobs_is_refused_and_others_are_not():
+    cluster = SimulatedCluster(max_jobs_a_user=2)
+    first, _ = cluster.submit(array="1-9"), cluster.submit()
+    cluster.restart()
+    assert cluster.command("job.submit", spec=job_spec())["code"] == "too_many"
+    cluster.submit(user="bob")
+    cluster.command("job.cancel", job=first)
+    assert cluster.submit() == 4

@@ -188,3 +188,29 @@ def test_rerun_failed_takes_what_did_not_complete_with_its_lines_and_environment
     assert cluster.command("job.rerun", job=again, failed=True)["code"] == "nothing_failed"
     whole = cluster.command("job.rerun", job=job, failed=False)["job"]
     assert sum(cluster.job(whole)["elements"].values()) == 4
+
+
+def test_many_dependencies_on_one_ended_array_read_it_once(cluster, monkeypatch):
+    array = cluster.submit(array="1-500")
+    cluster.command("job.cancel", job=array)
+    reads, read = [], cluster.store.spec
+    monkeypatch.setattr(cluster.store, "spec", lambda job: reads.append(job) or read(job))
+    cluster.submit(dependencies=[{"when": "afterany", "job": array, "index": index} for index in range(1, 501)])
+    assert reads == [array]
+
+
+def test_an_element_that_has_ended_can_be_rerun_while_its_array_goes_on(cluster, n1):
+    job = cluster.submit(array="1-9%1")
+    fail(cluster, n1)
+    assert cluster.command("job.rerun", job=job, index=2, failed=False)["code"] == "not_ended"
+    again = cluster.command("job.rerun", job=job, index=1, failed=True)["job"]
+    cluster.finish_all()
+    assert (cluster.job(again)["elements"], sum(cluster.job(job)["elements"].values())) == ({"completed": 1}, 9)
+
+
+def test_an_element_that_is_cancelled_between_attempts_is_cancelled(cluster, n1):
+    job = cluster.submit(array="1-2%1", retries=1)
+    cluster.command("job.hold", job=job)
+    fail(cluster, n1)
+    cluster.command("job.cancel", job=job)
+    assert (cluster.job(job)["elements"], outcome(cluster, job, 1)[0]) == ({"cancelled": 2}, "cancelled")

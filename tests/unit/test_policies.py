@@ -215,3 +215,36 @@ def test_shares_are_of_the_resource_that_each_user_holds_most_of():
     cluster.submit(Shape(3, memory_per_node=1), 9, owner="bob", times=9)
     cluster.tick()
     assert cluster.cpu_time == {"alice": 3, "bob": 6}
+
+
+MIXED = {"gpu": Machine(1, 0, 1), "plain": Machine(4), "reserved": Machine(1, reservation="r")}
+
+
+@pytest.mark.parametrize("policy", ["easy", "fairshare"])
+@pytest.mark.parametrize("limit", [None, 9])
+@pytest.mark.parametrize("elsewhere", [Shape(1, gpus=1), Shape(1, reservation="r")])
+def test_a_queue_for_other_nodes_does_not_let_a_wide_job_starve(policy, limit, elsewhere):
+    cluster = Cluster(policy, MIXED)
+    cluster.submit(elsewhere, 10_000, times=2)
+    cluster.tick()
+    for now in range(40):
+        if now == 5:
+            wide = cluster.submit(Shape(4), 1, limit, owner="bob")
+        cluster.submit(Shape(1), 3 + now % 3, limit, owner="carol")
+        cluster.tick()
+    assert wide.id in cluster.starts
+
+
+def test_a_queue_for_other_nodes_does_not_keep_work_from_being_preempted():
+    scheduler = Scheduler("fairshare", {"idle": JobClass(20, preemptible=True)})
+    for node, machine in MIXED.items():
+        scheduler.set_node(node, machine, usable=True)
+    for number, owner in enumerate(("alice", "carol")):
+        scheduler.add(Request(number, owner, Shape(1, gpus=1)))
+    scheduler.add(Request(2, "dave", Shape(1), job_class="idle"), 100)
+    assert len(scheduler.decide(0)) == 5
+    scheduler.add(Request(3, "bob", Shape(1)))
+    assert scheduler.decide(1) == []
+    (victim,) = scheduler.victims(1)
+    scheduler.release(victim)
+    assert ([holding.request.id for holding in scheduler.decide(2)], scheduler.victims(2)) == ([3], [])
