@@ -18,6 +18,9 @@ if [ "$action" = run ]; then
 elif [ ! -e "$HOME/.erlang.cookie" ]; then
     echo 'the broker has not started yet' >&2 # rabbitmqctl would race it to make the cookie.
     exit 69
+elif [ "$1" = import_definitions ]; then
+    install -o rabbitmq -m 0600 /root/broker/definitions.json /run/broker/
+    set -- "$1" /run/broker/definitions.json
 fi
 cd "$HOME"
 exec setpriv --reuid rabbitmq --regid rabbitmq --init-groups "/usr/lib/rabbitmq/bin/$program" "$@"

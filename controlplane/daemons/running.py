@@ -71,7 +71,7 @@ async def _answering_health(daemon: str, components: list[Component]) -> AsyncIt
     if try_lock(f"{path}.lock") is None:  # Its twin in this home answers.
         yield
         return
-    async with await asyncio.start_unix_server(answer, sock=listen_at(path, 0o600)):
+    async with await asyncio.start_server(answer, sock=listen_at(path, 0o600)):
         try:
             yield
         finally:

@@ -103,15 +103,15 @@ class Site:
                 self._write(f"accounts/{name}/{file}", f'broker = "{url}"\n')
 
     def tell_broker(self, disconnect: str | None = None) -> None:
-        """Only hashes go to it, and on its standard input."""
-        self._ctl("import_definitions", text=json.dumps(definitions(self.record["accounts"])))
+        """By the file's name: RabbitMQ 4.0's rabbitmqctl hangs on definitions from its standard input."""
+        self._ctl("import_definitions", os.path.join(self.folder, "broker", "definitions.json"))
         if disconnect:
             self._ctl("close_all_user_connections", disconnect, "its password was revoked")
 
-    def _ctl(self, *words: str, text: str = "") -> None:
+    def _ctl(self, *words: str) -> None:
         command = self.record["ctl"]
         try:
-            done = subprocess.run([*command, *words], input=text, capture_output=True, text=True, timeout=_CTL_SECONDS)
+            done = subprocess.run([*command, *words], input="", capture_output=True, text=True, timeout=_CTL_SECONDS)
         except (OSError, subprocess.TimeoutExpired) as error:
             raise NotTold(f"{command[0]}: {getattr(error, 'strerror', None) or 'it does not answer'}") from None
         if done.returncode:

@@ -84,7 +84,7 @@ class Gateway:
 
     async def run(self) -> None:
         numbers = map(str, itertools.count())
-        server = await asyncio.get_running_loop().create_unix_server(
+        server = await asyncio.get_running_loop().create_server(
             lambda: _Caller(self, next(numbers)), sock=self._listener, backlog=1024
         )
         try:

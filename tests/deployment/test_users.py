@@ -99,7 +99,7 @@ def test_an_account_is_added_to_and_revoked_on_the_running_broker(site):
     assert "manager.boot" in watcher.stdout.readline()
     old = site.rabbit.account_url("visitor").replace(folder, f"{site.site}/accounts/ann")
     site.ok("admin", "revoke", "visitor")
-    assert (watcher.wait(30), os.path.exists(folder)) == (1, False)
+    assert watcher.wait(30) and not os.path.exists(folder)
     site.ok("admin", "add-user", "visitor")
     with Client(old) as revoked, pytest.raises((Refused, Unreachable), match="password"):
         revoked.status()

@@ -93,7 +93,11 @@ class Broker:
         )
         try:
             connection.connect()
-            yield connection.channel()
+            try:
+                yield connection.channel()
+            except amqp.ChannelError:
+                connection.close()  # Only then is it known that its exclusive queues have gone.
+                raise
             connection.close()
         finally:
             connection.collect()

@@ -11,6 +11,7 @@ _PEER = struct.Struct("iII")  # pid, uid, gid
 
 
 def listen_at(path: str, mode: int) -> socket.socket:
+    """Serve it with `create_server`: from Python 3.13, `create_unix_server` looks up its short-lived address."""
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
     listener = socket.socket(socket.AF_UNIX)
