@@ -105,10 +105,8 @@ class RabbitBus(QueueHolder):
             await self._ask(channel.exchange_declare, exchange, "topic", durable=True)
         await self._ask(channel.queue_declare, routes.JOURNAL, durable=True, arguments=_JOURNAL_ARGUMENTS)
         await self._ask(channel.queue_bind, routes.JOURNAL, routes.JOURNAL, "#")
-        # An earlier release's classic queue is left as it is, even while its node is down.
-        classic = (pika.spec.PRECONDITION_FAILED, pika.spec.NOT_FOUND)
-        if not await self._try_declare(routes.DEAD, classic, durable=True, arguments=_DEAD_ARGUMENTS):
-            await self._ask(channel.queue_bind, routes.DEAD, routes.DEAD, "#")
+        await self._ask(channel.queue_declare, routes.DEAD, durable=True, arguments=_DEAD_ARGUMENTS)
+        await self._ask(channel.queue_bind, routes.DEAD, routes.DEAD, "#")
 
     async def claim(self, queue: str) -> bool:
         return await self._hold(queue, is_lock=True)

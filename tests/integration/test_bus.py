@@ -287,16 +287,6 @@ def test_losing_the_journal_ends_the_writers_connection(rabbit, broker):
     rabbit.run(scenario())
 
 
-def test_the_classic_dead_letter_queue_of_an_earlier_release_is_no_obstacle(rabbit, broker):
-    with broker.channel() as channel:
-        channel.queue_declare(routes.DEAD, durable=True, auto_delete=False, arguments={"x-max-length": 1000})
-
-    async def scenario():
-        return await (await declared(rabbit)).claim("cplane.t")
-
-    assert rabbit.run(scenario())
-
-
 def test_a_queue_that_the_broker_forgets_without_a_word_ends_its_holders_connection(private_broker):
     forget = """Name = rabbit_misc:r(<<"/">>, queue, <<"cplane.t">>), {ok, Queue} = rabbit_amqqueue:lookup(Name),
         [catch rabbit_amqqueue:internal_delete(Each, <<"test">>) || Each <- [Name, Queue]]."""  # As 3.10 and 4 take it.
