@@ -215,14 +215,23 @@ class Store:
         """A page, and the id to go on after. A page looks at a bounded part of the history, so it may be empty."""
         after = wanted.get("after", 0)
         (first, last) = self._db.execute("SELECT (SELECT min(job) FROM jobs), (SELECT max(job) FROM jobs)").fetchone()
-        bound = max(after, (first or 1) - 1) + _SCANNED_ROWS if wanted.get("ended") else last or 0
-        conditions, values = ["job > ? AND job <= ?", *([] if wanted.get("ended") else [_LIVE])], [after, bound]
+        first, last = first or 1, last or 0
+        reach = _SCANNED_ROWS if wanted.get("ended") else last
+        if wanted.get("newest_first"):
+            high = min(after - 1, last) if after else last
+            low = high - reach + 1
+            order, rest = "DESC", low if low > first else None
+        else:
+            low = max(after + 1, first)
+            high = low + reach - 1
+            order, rest = "ASC", high if high < last else None
+        conditions, values = ["job BETWEEN ? AND ?", *([] if wanted.get("ended") else [_LIVE])], [low, high]
         for name, condition in _FILTERS.items():
             if (value := wanted.get(name)) is not None:
                 conditions.append(condition)
                 values.append(value if isinstance(value, float) else to_json(value))
-        rows = self._rows(f"jobs WHERE {' AND '.join(conditions)} ORDER BY job LIMIT ?", *values, limit)
-        return rows, rows[-1]["id"] if len(rows) == limit else bound if bound < (last or 0) else None
+        rows = self._rows(f"jobs WHERE {' AND '.join(conditions)} ORDER BY job {order} LIMIT ?", *values, limit)
+        return rows, rows[-1]["id"] if len(rows) == limit else rest
 
     def jobs_ended_before(self, time: float, limit: int) -> list[JobRow]:
         return self._rows(f"jobs WHERE NOT {_LIVE} AND json_extract(row, '$.ended') < ? LIMIT ?", time, limit)

@@ -114,3 +114,15 @@ def test_a_store_that_cannot_be_opened_is_named(tmp_path, name):
     (tmp_path / "damaged").write_bytes(b"not a database" * 100)
     with pytest.raises(StoreError, match=f"the store {tmp_path}"):
         Store(str(tmp_path / name))
+
+
+@pytest.mark.parametrize("ended", [False, True])
+@pytest.mark.parametrize("newest_first", [False, True])
+def test_pages_cover_each_job_once_in_either_order(store, ended, newest_first):
+    numbers = [3, 4, 5, 20_002, 20_003, 20_004, 50_000, 70_000]
+    put(store, *(job(number, ended=1.0 if number % 2 else None) for number in numbers))
+    found, after = [], 0
+    while after is not None:
+        rows, after = store.jobs({"after": after, "ended": ended, "newest_first": newest_first}, 2)
+        found += ids(rows)
+    assert found == sorted((number for number in numbers if ended or not number % 2), reverse=newest_first)

@@ -141,6 +141,8 @@ class Show(Request, Target):
 class ListJobs(Request):
     type: Literal["job.list"]
     after: NotRequired[Natural]
+    newest_first: NotRequired[bool]
+    """Then a page has the ids below `after`, or for 0 the highest."""
     limit: NotRequired[Annotated[int, Between(1, limits.MAX_INTEGER)]]
     """A page may have fewer."""
     ended: NotRequired[bool]
