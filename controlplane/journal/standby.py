@@ -36,6 +36,11 @@ class Standby:
         self._leader: LastEntry | None = None
         self.trouble: str | None = _NOT_IN_STEP
 
+    @property
+    def lag(self) -> int | None:
+        """How many entries it lacks of those that the leader last said it had."""
+        return max(0, self._leader["seq"] - (self._last["seq"] if self._last else 0)) if self._leader else None
+
     def _review(self) -> None:
         roster, last, leader = self._seat.store.roster(), self._last, self._leader
         trouble = None

@@ -53,7 +53,7 @@ class Leader:
         self._interventions: list[Callable[[State], None]] = []
         self._wake = asyncio.Event()
         self._retiring = False
-        self._invalid_events = 0
+        self.invalid_events = 0
 
     def retire(self) -> None:
         self._retiring = True
@@ -69,7 +69,7 @@ class Leader:
         self._copies.close()
 
     def _count_invalid(self) -> None:
-        self._invalid_events += 1
+        self.invalid_events += 1
 
     def _receive(self, delivery: Delivery) -> None:
         event, account, trust = delivery.event, delivery.account, self._policy.trust
@@ -108,7 +108,7 @@ class Leader:
         changes, sends = core.settle()
         await journal.record(changes)
         self.state, self._seat.take_over, self._presence.has_led = core.state, False, True
-        queries = Queries(core.state, self._seat.store, self._seat.host, lambda: self._invalid_events)
+        queries = Queries(core.state, self._seat.store, self._seat.host, lambda: self.invalid_events)
         self._send(sends)
         leading.set()
         next_tick, ticks, taken = 0.0, 0, 0.0
@@ -129,7 +129,9 @@ class Leader:
             changes, sends = core.settle()
             began = self._loop.time()
             await journal.record(changes, retiring)
-            taken = self._loop.time() - began if changes else taken
+            if changes:
+                taken = self._loop.time() - began
+                core.state.meters.commit_times.observe(taken)
             slow = f"its last commit took {taken:.1f} s" if taken >= _SLOW_SECONDS else None
             queries.leader["health"] = core.state.disk_trouble or slow or "ok"
             log.set_level("manager", core.state.log_level)

@@ -56,6 +56,7 @@ def _start(state: State, allocation: Allocation, when: float) -> None:
     allocation.row["started"] = when
     state.save(allocation)
     job.count("running", 1)
+    state.meters.tasks_started += job.row["tasks"]
     if allocation.id != allocation.slot.id:
         state.scheduler.renew(allocation.slot.holding, job.request, when)
     if allocation.row["attempt"] > 1 and not job.row["is_array"]:
@@ -67,6 +68,8 @@ def _start(state: State, allocation: Allocation, when: float) -> None:
         known[:] = [share.node for share in allocation.slot.placement]
     if job.row["state"] == "pending":
         job.row["state"], job.row["started"] = "running", when
+        if allocation.row["attempt"] == 1:
+            state.meters.start_delays.observe(when - job.row["submitted"])
         state.ledger.announce("job.started", job=job.id, owner=job.row["owner"], state="running")
 
 
@@ -167,6 +170,8 @@ def _end(state: State, allocation: Allocation, elapsed: float | None) -> None:
     row.pop("seating", None)
     row["cause"] = row.get("cause") or row.get("failure") or causes.COMPLETED
     row["ended"] = now
+    if row["started"] is not None:
+        state.meters.tasks_ended[row["cause"]["state"]] += allocation.job.row["tasks"]
     state.save(allocation)
     _vacate(state, allocation)
     if not retries.run_again(state, allocation):

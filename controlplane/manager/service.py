@@ -28,16 +28,17 @@ class Manager:
     def __init__(self, connect: Connect, seat: Seat, policy: Policy, clock: Callable[[], float] = time.time) -> None:
         self.leading = asyncio.Event()
         self._connect = connect
-        self._seat = seat
+        self.seat = seat
         self._policy = policy
         self._clock = clock
         self._stopping = asyncio.Event()
         self._presence = Presence("manager")
-        self._leader: Leader | None = None
+        self.leader: Leader | None = None
+        self.standby: Standby | None = None
 
     @property
     def state(self) -> State | None:
-        return self._leader.state if self._leader else None
+        return self.leader.state if self.leader else None
 
     @property
     def health(self) -> dict[str, str]:
@@ -49,16 +50,16 @@ class Manager:
 
     def intervene(self, change: Callable[[State], None]) -> None:
         """Have `change` applied in the next turn. The embedded cluster, which owns its manager, uses this."""
-        assert self._leader
-        self._leader.intervene(change)
+        assert self.leader
+        self.leader.intervene(change)
 
     async def run(self) -> None:
         try:
             await stay_connected("manager", self._connect, self._serve, self._stopping)
         except sqlite3.OperationalError as error:
-            raise Fatal(f"the store in {self._seat.folder} failed: {error}; mend its disk, and start again") from None
+            raise Fatal(f"the store in {self.seat.folder} failed: {error}; mend its disk, and start again") from None
         except sqlite3.DatabaseError as error:
-            raise Fatal(f"the store in {self._seat.folder} is damaged: {error}; {RESTORE}") from None
+            raise Fatal(f"the store in {self.seat.folder} is damaged: {error}; {RESTORE}") from None
         except StoreError as error:
             raise Fatal(str(error)) from None
 
@@ -66,7 +67,8 @@ class Manager:
         await bus.declare()
         if not (await bus.claim(routes.MANAGER_QUEUE) or await self._stand_by(bus)):
             return
-        leader = self._leader = Leader(bus, self._seat, self._policy, self._presence, self._clock)
+        self.standby = None
+        leader = self.leader = Leader(bus, self.seat, self._policy, self._presence, self._clock)
         try:
             await first_of(leader.run(self.leading), until_lost(bus), self._retire_on_stop(leader))
         finally:
@@ -82,10 +84,10 @@ class Manager:
 
     async def _stand_by(self, bus: Bus) -> bool:
         """True once it has the lock, and False if it is stopped first."""
-        self._leader = None
+        self.leader = None
         port = Port(bus, "manager")
         caller = Caller(port)
-        standby = Standby(port, caller, self._seat)
+        standby = self.standby = Standby(port, caller, self.seat)
 
         def receive(delivery: Delivery) -> None:
             if delivery.account != bus.account:

@@ -7,6 +7,7 @@ from collections import Counter
 from controlplane.manager.arrays import Indexes, parse_array
 from controlplane.manager.assignments import assignments_of
 from controlplane.manager.ledger import Ledger, Refusal
+from controlplane.manager.meters import Meters
 from controlplane.manager.model import Allocation, Component, Job, Node, Slot, Step, shape_of
 from controlplane.manager.orders import OrderBook
 from controlplane.manager.policy import DEFAULT_CLASS, Policy
@@ -34,6 +35,7 @@ class State:
         self.orders = OrderBook(cluster, epoch, lambda job: self._environments[job.environment], self._members)
         self.scheduler = Scheduler(policy.scheduling, policy.classes)
         self.seats = Seats()
+        self.meters = Meters()
         self.process = ""
         """The leader's own, by which it was known as a standby."""
         self.log_level: LogLevel = "info"
