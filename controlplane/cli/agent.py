@@ -53,6 +53,7 @@ def agent(words: list[str]) -> int:
     add("--port-range", type=checked(_port_range), metavar="A-B", help="the ports that its ranks may listen on")
     add("--drain", type=checked(parse_time), metavar="TIME", help="on SIGTERM, let tasks run this long, then end them")
     add("--supervise", action="store_true", help="run it under a process that restarts it, as in a container")
+    parser.add_metrics()
     flags = parser.parse_args(words)
     if flags.supervise:
         from controlplane.daemons.supervisor import supervise

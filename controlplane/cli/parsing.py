@@ -26,6 +26,12 @@ class Parser(argparse.ArgumentParser):
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print JSON")
 
+    def add_metrics(self) -> None:
+        from controlplane.endpoints import parse_endpoint
+
+        meaning = "serve /metrics and /health there (default host: the loopback)"
+        self.add_argument("--metrics", type=checked(parse_endpoint), metavar="[HOST:]PORT", help=meaning)
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see `{self.prog} --help`")
 

@@ -13,6 +13,7 @@ def serve(words: list[str]) -> int:
     add("components", nargs="*", metavar="COMPONENT", help="manager, controller or gateway (default: the first two)")
     add("--socket", metavar="PATH", help="the gateway's socket (default: gateway.sock in CPLANE_HOME)")
     add("--take-over", action="store_true", help="once: lead even if a store that is gone may have been newer")
+    parser.add_metrics()
     add_policy_flags(parser)
     flags = parser.parse_intermixed_args(words)
     components = flags.components or ["manager", "controller", *(["gateway"] if flags.socket else ())]
@@ -23,7 +24,6 @@ def serve(words: list[str]) -> int:
     policy = policy_from(parser, flags)
     from controlplane.daemons import serve as daemon
 
-    daemon.serve(
-        settings.load(flags.broker).broker, daemon.ServeOptions(components, flags.socket, policy, flags.take_over)
-    )
+    options = daemon.ServeOptions(components, flags.socket, policy, flags.take_over, flags.metrics)
+    daemon.serve(settings.load(flags.broker).broker, options)
     return 0

@@ -1,6 +1,7 @@
 """The device controller's shell."""
 
 import asyncio
+import contextlib
 from typing import Any
 
 import structlog
@@ -21,6 +22,8 @@ from controlplane_schemas.wire import error_reply
 class Controller:
     def __init__(self, connect: Connect) -> None:
         self.leading = asyncio.Event()
+        self.invalid_events = 0
+        self._topologies: Topologies | None = None
         self._connect = connect
         self._log = structlog.get_logger(component="controller")
         self._stopping = asyncio.Event()
@@ -33,6 +36,27 @@ class Controller:
     def health(self) -> dict[str, str]:
         return {"controller": self._presence.health(self.leading.is_set())}
 
+    async def survey(self, seconds: float) -> list[dict[str, Any]]:
+        """The state of each topology that is up and can be had in that time. A standby knows of none."""
+        topologies, states = self._topologies, []
+        if topologies is None:
+            return []
+
+        async def look_at(name: str) -> None:
+            with contextlib.suppress(Refused):
+                topology = await topologies.get(name)
+                await topology.survey()
+                states.append(topology.reply("", None))
+
+        with contextlib.suppress(Refused, TimeoutError):
+            async with asyncio.timeout(seconds):
+                listing = await topologies.ask_manager({"type": "topology.list"})
+                await asyncio.gather(*(look_at(record["name"]) for record in listing["records"]))
+        return states
+
+    def _count_invalid(self) -> None:
+        self.invalid_events += 1
+
     async def run(self) -> None:
         await stay_connected("controller", self._connect, self._serve, self._stopping)
 
@@ -40,7 +64,7 @@ class Controller:
         lock = (routes.CONTROLLER_QUEUE, routes.CONTROLLER_KEY)
         if not (await bus.claim(lock[0]) or await stand_by(bus, *lock, self._presence, self._stopping)):
             return
-        port = Port(bus, "controller")
+        port = Port(bus, "controller", self._count_invalid)
         own, inbox = Caller(port), asyncio.Queue[Delivery]()
 
         def receive(delivery: Delivery) -> None:
@@ -58,11 +82,13 @@ class Controller:
             await first_of(self._lead(port, own, inbox), beating, until_lost(bus), self._stopping.wait())
         finally:
             self.leading.clear()
+            self._topologies = None
 
     async def _lead(self, port: Port, own: Caller, inbox: "asyncio.Queue[Delivery]") -> None:
         epoch = (await _insist(own, {"type": "controller.register"}))["job"]
         listing = await _insist(own, {"type": "topology.list"})
-        desk, tasks = Desk(Topologies(own, epoch)), set[asyncio.Task[None]]()
+        self._topologies = Topologies(own, epoch)
+        desk, tasks = Desk(self._topologies), set[asyncio.Task[None]]()
         for record in listing["records"]:
             if record["operation"] and "result" not in record["operation"]:
                 self._log.info("resuming", topology=record["name"], command=record["operation"]["verb"])

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from controlplane import settings
 from controlplane.daemons.running import default_node_name, rabbit, run_daemon, run_together
+from controlplane.endpoints import Endpoint
 from controlplane.errors import UsageError
 from controlplane_agents.agent.delegation import take_subtree
 from controlplane_agents.agent.hardware import detect
@@ -31,6 +32,7 @@ class AgentOptions(NamedTuple):
     interface: str | None
     port_range: list[int] | None
     drain: float | None
+    metrics: Endpoint | None
 
 
 def run_agent(broker: str | None, options: AgentOptions) -> None:
@@ -51,6 +53,6 @@ def run_agent(broker: str | None, options: AgentOptions) -> None:
     async def main() -> None:
         agent = Agent(connect, address.account, os.path.join(settings.home(), "nodes", name), spec, run_as)
         drain = None if options.drain is None else partial(agent.drain, options.drain)
-        await run_together(f"agent-{name}", [agent], drain)
+        await run_together(f"agent-{name}", [agent], options.metrics, drain)
 
     run_daemon(main())

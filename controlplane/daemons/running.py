@@ -9,13 +9,14 @@ import re
 import resource
 import signal
 import socket
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, Protocol
 
 from controlplane import settings
 from controlplane.bus.address import BrokerAddress, parse_addresses
 from controlplane.bus.rotation import Rotation
+from controlplane.endpoints import Endpoint
 from controlplane.errors import ControlPlaneError, UsageError
 from controlplane.store.sqlite import StoreError
 from controlplane_agents.runtime import log
@@ -58,12 +59,24 @@ def on_stop_signal(action: Callable[[], None]) -> None:
         asyncio.get_running_loop().add_signal_handler(number, action)
 
 
+def health_of(components: Sequence[Component]) -> dict[str, str]:
+    return {name: state for each in components for name, state in each.health.items()}
+
+
+def _serving_metrics(endpoint: Endpoint | None, components: list[Component]) -> contextlib.AbstractContextManager[None]:
+    if endpoint is None:
+        return contextlib.nullcontext()
+    from controlplane.daemons.metrics import serving
+
+    return serving(endpoint, components)
+
+
 @contextlib.asynccontextmanager
 async def _answering_health(daemon: str, components: list[Component]) -> AsyncIterator[None]:
     """Its socket stays if the daemon is killed, which is how `cplane health` knows."""
 
     def answer(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        writer.write(json.dumps({name: state for each in components for name, state in each.health.items()}).encode())
+        writer.write(json.dumps(health_of(components)).encode())
         writer.close()
 
     os.makedirs(settings.health_folder(), 0o700, exist_ok=True)
@@ -79,7 +92,9 @@ async def _answering_health(daemon: str, components: list[Component]) -> AsyncIt
                 os.unlink(path)
 
 
-async def run_together(daemon: str, members: list[Component], on_sigterm: Callable[[], None] | None = None) -> None:
+async def run_together(
+    daemon: str, members: list[Component], metrics: Endpoint | None, on_sigterm: Callable[[], None] | None = None
+) -> None:
     """Until a signal stops them, or one of them fails."""
 
     def stop_all() -> None:
@@ -89,11 +104,12 @@ async def run_together(daemon: str, members: list[Component], on_sigterm: Callab
     on_stop_signal(stop_all)
     if on_sigterm:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, on_sigterm)
-    async with _answering_health(daemon, members):
-        tasks = [asyncio.create_task(component.run()) for component in members]
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        stop_all()
-        await asyncio.wait(tasks)
+    with _serving_metrics(metrics, members):
+        async with _answering_health(daemon, members):
+            tasks = [asyncio.create_task(component.run()) for component in members]
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            stop_all()
+            await asyncio.wait(tasks)
     for task in tasks:
         task.result()
 

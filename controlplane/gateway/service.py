@@ -62,6 +62,7 @@ class Gateway:
         """A private gateway does not name its callers: they act as its own account."""
         self.connected = asyncio.Event()
         self.callers: dict[str, _Caller] = {}
+        self.invalid_events = 0
         self.on_activity: Callable[[], None] = lambda: None
         self._connect = connect
         self._listener = listener
@@ -154,6 +155,7 @@ class Gateway:
         return valid
 
     def _refuse(self, caller: _Caller, request: str | None, fault: InvalidEvent) -> None:
+        self.invalid_events += 1
         self._log.warning("invalid event", caller=caller.user, cause=str(fault))
         self._deliver(caller, [wire.error_reply(request, fault.code, str(fault))])
 
