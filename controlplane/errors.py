@@ -1,17 +1,7 @@
 """The errors that the Client raises. Each message gives the cause and, where there is one, the remedy."""
 
-from collections.abc import Sequence
-
-
-class ControlPlaneError(Exception):
-    """The base of them all."""
-
-    submitted: Sequence[int] = ()
-    """After `submit_many`: the jobs that were accepted all the same."""
-
-
-class UsageError(ControlPlaneError, ValueError):
-    """An argument or a setting is wrong. Nothing was sent."""
+from controlplane_schemas.errors import ControlPlaneError as ControlPlaneError
+from controlplane_schemas.errors import UsageError as UsageError
 
 
 class Refused(ControlPlaneError):

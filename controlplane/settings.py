@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from controlplane.errors import UsageError
-from controlplane.units import parse_routing, parse_time
+from controlplane_schemas.units import parse_routing, parse_time
 
 MACHINE_FILE = "/etc/controlplane/settings.toml"
 DEFAULT_PATIENCE_SECONDS = 30.0

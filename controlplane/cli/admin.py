@@ -10,8 +10,8 @@ from controlplane.cli.parsing import Parser, checked, count
 from controlplane.cli.terminal import print_json_list, print_table, say
 from controlplane.deployment.site import NotTold, Site, opened
 from controlplane.errors import ControlPlaneError, UsageError
-from controlplane.units import parse_nodelist
 from controlplane_schemas import names
+from controlplane_schemas.units import parse_nodelist
 
 _USAGE = """cplane admin init [--host NAME ...] [--port N] [--compose FILE | --ctl COMMAND]
        cplane admin add-user NAME ... | add-node NAME ... | revoke ACCOUNT | list"""

@@ -5,9 +5,9 @@ import re
 from controlplane import settings
 from controlplane.cli.parsing import Parser, checked, count
 from controlplane.errors import UsageError
-from controlplane.units import parse_size, parse_time
 from controlplane_schemas.limits import MAX_CPUS, MAX_GPUS
 from controlplane_schemas.names import NODE_NAME, NODE_NAME_RULE
+from controlplane_schemas.units import parse_size, parse_time
 
 
 def _node_name(text: str) -> str:

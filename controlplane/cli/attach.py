@@ -9,11 +9,11 @@ import time
 from controlplane.cli.terminal import say
 from controlplane.cli.writer import Writer
 from controlplane.client.follower import Follower
-from controlplane.client.lines import Lines, StepNamer
 from controlplane.client.results import Job
 from controlplane.client.sender import InputSender
 from controlplane.client.session import Call, Session
 from controlplane.errors import Refused
+from controlplane_agents.runtime.lines import Lines, StepNamer
 from controlplane_schemas.causes import CLUSTER_FAULT
 
 _QUIET_REASONS = ("running", "fence", "queued", "ending")

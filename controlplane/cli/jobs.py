@@ -12,7 +12,7 @@ from controlplane.client.client import target
 from controlplane.client.results import Job
 from controlplane.client.waiting import wait_for
 from controlplane.errors import Refused
-from controlplane.units import one_of, parse_moment, parse_signal
+from controlplane_schemas.units import one_of, parse_moment, parse_signal
 
 _NODES_SHOWN = 3
 _LONGEST_NAME = 32

@@ -5,9 +5,9 @@ from controlplane.cli.job_flags import LABEL
 from controlplane.cli.parsing import Parser, checked, client_for
 from controlplane.cli.terminal import say
 from controlplane.client.follower import Follower
-from controlplane.client.lines import StepNamer
 from controlplane.client.session import Session
-from controlplane.units import parse_job_id
+from controlplane_agents.runtime.lines import StepNamer
+from controlplane_schemas.units import parse_job_id
 
 
 def logs(words: list[str]) -> int:

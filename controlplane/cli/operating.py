@@ -3,8 +3,8 @@
 from controlplane.cli.parsing import Parser, ask_for_each, checked, client_for, count, short_text
 from controlplane.cli.terminal import clock, print_json_list, print_table
 from controlplane.client.results import Reservation
-from controlplane.units import one_of, parse_nodelist, parse_time
 from controlplane_schemas.limits import MAX_NODES
+from controlplane_schemas.units import one_of, parse_nodelist, parse_time
 
 
 def _node_parser(command: str, description: str) -> Parser:

@@ -7,8 +7,8 @@ from typing import Any, NoReturn, TypeVar
 from controlplane.cli.terminal import say
 from controlplane.client.client import Client
 from controlplane.errors import Refused, UsageError
-from controlplane.units import whole_number
 from controlplane_schemas.limits import MAX_NAME_LENGTH
+from controlplane_schemas.units import whole_number
 
 _Value = TypeVar("_Value")
 

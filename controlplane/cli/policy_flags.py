@@ -7,8 +7,8 @@ from controlplane.cli.parsing import Parser, checked, count
 from controlplane.errors import UsageError
 from controlplane.manager.policy import ADMINS_ONLY, STOCK_CLASSES, Policy
 from controlplane.scheduling.scheduler import JobClass
-from controlplane.units import one_of, parse_size, parse_time, whole_number
 from controlplane_schemas.limits import MAX_INTEGER
+from controlplane_schemas.units import one_of, parse_size, parse_time, whole_number
 
 _SHORTEST_LOST_AFTER = 10
 _SHORTEST_HISTORY = 3600

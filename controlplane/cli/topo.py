@@ -14,8 +14,8 @@ from controlplane.cli.terminal import print_json, print_json_list, print_table, 
 from controlplane.client.client import Client
 from controlplane.client.topologies import OperationFailed, Topologies, TopologyInfo, TopologyState, UpdatePlan
 from controlplane.errors import UsageError
-from controlplane.units import parse_assignment, parse_time
 from controlplane_schemas.limits import MAX_SECONDS
+from controlplane_schemas.units import parse_assignment, parse_time
 
 _PATHS_SHOWN = 10
 _ACTIONS = {

@@ -17,7 +17,6 @@ from controlplane.cli.workload_report import dropped_lines, print_summaries, pro
 from controlplane.client.client import Client
 from controlplane.errors import UsageError
 from controlplane.scheduling.scheduler import BACKFILL_DEPTH, POLICIES
-from controlplane.units import one_of, parse_moment, parse_time, whole_number
 from controlplane.workloads.additions import add_to_replay
 from controlplane.workloads.catalog import Workloads, load_workloads, named_files
 from controlplane.workloads.durations import why_unmodelled
@@ -29,6 +28,7 @@ from controlplane.workloads.platform import Platform, parse_bandwidth, parse_flo
 from controlplane.workloads.replaying import replay
 from controlplane.workloads.results import Results, Summary
 from controlplane.workloads.simulation import simulate
+from controlplane_schemas.units import one_of, parse_moment, parse_time, whole_number
 
 _Item = TypeVar("_Item")
 _SPEEDS = {

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 from controlplane import settings
 from controlplane.client.connecting import new_session
 from controlplane.client.follower import Follower
-from controlplane.client.lines import Lines
 from controlplane.client.results import (
     ClusterEvent,
     Completed,
@@ -31,7 +30,8 @@ from controlplane.client.session import FOREVER, Session
 from controlplane.client.spec import Command, JobOptions, Origin, submission
 from controlplane.client.waiting import wait_for
 from controlplane.errors import ControlPlaneError, UsageError
-from controlplane.units import parse_job_id, parse_nodelist, parse_signal, parse_time
+from controlplane_agents.runtime.lines import Lines
+from controlplane_schemas.units import parse_job_id, parse_nodelist, parse_signal, parse_time
 
 if TYPE_CHECKING:
     from controlplane.client.topologies import Topologies

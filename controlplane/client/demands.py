@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from controlplane.errors import UsageError
-from controlplane.units import parse_job_id, parse_size
 from controlplane_schemas import limits
+from controlplane_schemas.units import parse_job_id, parse_size
 
 _CONDITIONS = ("afterok", "afternotok", "afterany")
 
@@ -37,13 +37,6 @@ def parse_constraint(text: str) -> list[str]:
     if not all(re.fullmatch(allowed, term) for term in terms):
         raise UsageError(f"{text[:60]!r} is not a constraint; write ssd, gpu=a100, a&b, a|b or a&(b|c)")
     return [term.strip("()") for term in terms]
-
-
-def parse_gres(text: str) -> int:
-    match = re.fullmatch(r"gpu(?::([0-9]{1,6}))?", text.strip().lower())
-    if not match:
-        raise UsageError(f"{text[:40]!r} is not gpu:N; choose a kind of GPU by its node's label, with -C")
-    return int(match[1] or 1)
 
 
 def read_lines(path: str | os.PathLike[str]) -> list[str]:

@@ -7,8 +7,8 @@ from typing import Any, Literal, TypedDict
 from controlplane.client.demands import line_fields, resource_fields
 from controlplane.errors import UsageError
 from controlplane.settings import Settings
-from controlplane.units import parse_nodelist, parse_time
 from controlplane_schemas import limits
+from controlplane_schemas.units import parse_nodelist, parse_time
 from controlplane_schemas.wire import to_json
 
 StrPath = str | os.PathLike[str]

@@ -10,7 +10,7 @@ from controlplane.client.demands import parse_constraint, parse_dependencies, re
 from controlplane.client.spec import Origin, submission
 from controlplane.errors import UsageError
 from controlplane.settings import Settings
-from controlplane.units import parse_moment
+from controlplane_schemas.units import parse_moment
 from support.simulated import over_the_wire
 
 

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from controlplane.client.lines import Lines
 from controlplane.client.results import Output
+from controlplane_agents.runtime.lines import Lines
 
 
 class Screen:

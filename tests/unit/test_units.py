@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from controlplane.errors import UsageError
-from controlplane.units import parse_job_id, parse_nodelist, parse_signal, parse_time
+from controlplane_schemas.units import parse_job_id, parse_nodelist, parse_signal, parse_time
 
 TIMES = {
     "90s": 90,

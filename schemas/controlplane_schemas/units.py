@@ -6,9 +6,10 @@ import re
 import signal
 import time
 from collections.abc import Callable
+from typing import Any
 
-from controlplane.errors import UsageError
 from controlplane_schemas import limits
+from controlplane_schemas.errors import UsageError
 
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _AMOUNT = r"([0-9]{1,12}(?:\.[0-9]{1,12})?|\.[0-9]{1,12})\s*(ms|s|m|h|d)\s*"
@@ -99,6 +100,13 @@ def parse_assignment(text: str) -> dict[str, str]:
     return {name: value}
 
 
+def parse_gres(text: str) -> int:
+    match = re.fullmatch(r"gpu(?::([0-9]{1,6}))?", text.strip().lower())
+    if not match:
+        raise UsageError(f"{text[:40]!r} is not gpu:N; choose a kind of GPU by its node's label, with -C")
+    return int(match[1] or 1)
+
+
 def parse_job_id(job: int | str) -> tuple[int, int | None]:
     """The job, and the index if it names one element of an array."""
     match = re.fullmatch(r"([0-9]{1,15})(?:_([0-9]{1,15}))?", str(job).strip())
@@ -114,6 +122,14 @@ def parse_signal(name: int | str) -> int:
     if f"SIG{text}" in signal.Signals.__members__:
         return int(signal.Signals[f"SIG{text}"])
     raise UsageError(f"{str(name)[:40]!r} is not a signal; write a name such as USR1, or a number")
+
+
+def parse_warning(text: str) -> dict[str, Any]:
+    """`USR1@300`, or `B:USR1@300` for the batch script alone. The time is in seconds, and 60 by default."""
+    match = re.fullmatch(r"(?:([br]{1,2}):)?(\w+)(?:@([0-9]{1,5}))?", text.strip().lower())
+    if not match:
+        raise UsageError(f"{text[:40]!r} is not [B:]SIGNAL[@SECONDS]")
+    return {"signal": parse_signal(match[2]), "seconds": int(match[3] or 60), "script": "b" in (match[1] or "")}
 
 
 def parse_nodelist(text: str) -> list[str]:

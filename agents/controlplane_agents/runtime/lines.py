@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from controlplane.client.results import Output
 from controlplane_schemas.limits import MIB
 
 PARTIAL_LINE_SECONDS = 0.2
@@ -22,11 +21,13 @@ class Lines:
         alone: bool,
         several_ranks: bool,
         name_step: StepNamer | None = None,
+        label_width: int = 0,
     ) -> None:
         """`alone`: only one task writes, so its bytes can pass as they come."""
         self._write = write
         self._label = label
         self._name_step = name_step
+        self._label_width = label_width
         self._alone = alone
         self._several_ranks = several_ranks
         self._partial: dict[_Writer, bytearray] = {}
@@ -38,11 +39,12 @@ class Lines:
     def next_due(self) -> float:
         return min(self._due.values(), default=float("inf"))
 
-    def feed(self, output: Output, now: float) -> None:
-        writer, data = output[:4], output.data
-        if self._name_step and not self._name_step(output.step):
+    def feed(self, output: tuple[int | None, int, int, str, bytes], now: float) -> None:
+        """`output` is an element, a step, a rank, a stream and what was written to it."""
+        writer, step, data = output[:4], output[1], output[4]
+        if self._name_step and not self._name_step(step):
             return
-        if self._alone and not output.step:
+        if self._alone and not step:
             self._emit(writer, data)
             return
         cut = data.rfind(b"\n") + 1
@@ -79,7 +81,7 @@ class Lines:
             name = (
                 self._name_step(step) if self._name_step else ".".join(str(each) for each in parts if each is not None)
             )
-            prefix = f"{name}: ".encode(errors="backslashreplace")
+            prefix = f"{name:>{self._label_width}}: ".encode(errors="backslashreplace")
             interrupted = self._within_line.get(stream)
             self._within_line[stream] = None if data.endswith(b"\n") else writer
             opening = b"" if interrupted == writer else b"\n" + prefix if interrupted else prefix
