@@ -60,6 +60,7 @@ class JobFilter(TypedDict, total=False):
     since: float | None
     until: float | None
     """Both in seconds since 1970: jobs that were pending or running at some time between them."""
+    newest_first: bool
 
 
 class Client:

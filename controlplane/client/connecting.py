@@ -17,6 +17,11 @@ def new_session(settings: Settings, notify: Callable[[str], None]) -> Session:
     return Session(lambda: opener()(), settings.patience, notify)
 
 
+def as_onlooker(settings: Settings) -> Settings:
+    """With these the embedded cluster is used but never started: after `local stop`, it must stay stopped."""
+    return settings if settings.broker or "CPLANE_TASK" in os.environ else settings._replace(broker=embedded.address())
+
+
 def _opener(broker: str | None, notify: Callable[[str], None]) -> Callable[[], Line]:
     if broker is None and "CPLANE_TASK" in os.environ:
         raise UsageError("inside a job, name the cluster with --broker: a job never starts an embedded cluster")

@@ -24,6 +24,10 @@ def folder() -> str:
     return os.path.join(settings.home(), "embedded")
 
 
+def address() -> str:
+    return f"unix:{os.path.join(folder(), SOCKET)}"
+
+
 def connect() -> SocketLine | None:
     with contextlib.suppress(LineDown):
         return SocketLine(os.path.join(folder(), SOCKET))

@@ -127,6 +127,7 @@ class Queries:
 
     def _wait(self, user: str, request: Wait, may_hold: bool) -> JobStatus | None:
         row, index = self._find(request)
+        may_hold &= request.get("hold", True)
         if may_hold and index is None and row["ended"] is None:
             return None
         view = self._view(user, row, index)

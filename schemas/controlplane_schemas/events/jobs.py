@@ -132,6 +132,8 @@ class Wait(Request, Target):
     """Answered when the job has ended, or else after `HOLD_SECONDS`."""
 
     type: Literal["job.wait"]
+    hold: NotRequired[bool]
+    """With false, it is answered at once."""
 
 
 class Show(Request, Target):
