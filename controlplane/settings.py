@@ -42,6 +42,10 @@ def user_file() -> str:
     return os.path.join(_folder("XDG_CONFIG_HOME", "~/.config"), "settings.toml")
 
 
+def wants_colour() -> bool:
+    return not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
 def load(broker: str | None = None) -> Settings:
     if broker is not None and not broker.strip():
         raise UsageError("the broker is empty; give amqp://..., amqps://... or unix:PATH")

@@ -1,12 +1,12 @@
 """Joins this process's streams and signals to a job."""
 
-import contextlib
 import errno
 import os
 import signal
 import time
+from typing import TYPE_CHECKING
 
-from controlplane.cli.terminal import say
+from controlplane.cli.terminal import in_foreground, is_capable, say
 from controlplane.cli.writer import Writer
 from controlplane.client.follower import Follower
 from controlplane.client.results import Job
@@ -15,6 +15,9 @@ from controlplane.client.session import Call, Session
 from controlplane.errors import Refused
 from controlplane_agents.runtime.lines import Lines, StepNamer
 from controlplane_schemas.causes import CLUSTER_FAULT
+
+if TYPE_CHECKING:
+    from controlplane.cli.progress import BelowOutput
 
 _QUIET_REASONS = ("running", "fence", "queued", "ending")
 _LAST_OUTPUT_SECONDS = 2.0
@@ -39,6 +42,7 @@ class Viewer:
         self.writer = Writer(self.waker)
         self._label = label
         self._lines: Lines | None = None
+        self._progress: BelowOutput | None = None
         self._reason = ""
         self._element: int | None = None
 
@@ -56,7 +60,13 @@ class Viewer:
             return
         if self._lines is None:
             alone = job.ntasks == 1 and job.elements is None
-            self._lines = Lines(self.writer.add, self._label, alone, job.ntasks > 1, self._name_step)
+            if job.elements and follower.follows and is_capable(2):
+                from controlplane.cli import progress
+
+                self._progress = progress.BelowOutput(self.writer.add)
+            self._lines = Lines(
+                (self._progress or self.writer).add, self._label, alone, job.ntasks > 1, self._name_step
+            )
         for output in outputs:
             if not follower.follows and output.element != self._element:
                 self._element = output.element
@@ -65,6 +75,8 @@ class Viewer:
         if not had_room:
             self._lines.postpone(now)
         self._lines.flush(None if follower.done else now)
+        if self._progress:
+            self._progress.update(job)
         self.writer.submit()
         if job.ended is None and job.reason not in (*_QUIET_REASONS, self._reason):
             say(f"job {job.label} is waiting: {job.message}")
@@ -97,7 +109,7 @@ class Attachment:
         while not viewer.finished(follower):
             if not self._react(job_id, follower.job):
                 return 128 + self._signals[0]
-            reading = sender and sender.room and follower.first_rank and _in_foreground()
+            reading = sender and sender.room and follower.first_rank and in_foreground(0)
             ready = viewer.wait(*([0] if reading else ()))
             if sender and reading and 0 in ready:
                 _read_input(sender)
@@ -154,18 +166,11 @@ class Attachment:
         return code or (CLUSTER_FAULT if follower.gaps else 0)
 
 
-def _in_foreground() -> bool:
-    """A background process that reads its terminal would be stopped, or take the shell's input."""
-    with contextlib.suppress(OSError):
-        return os.tcgetpgrp(0) == os.getpgrp()
-    return True
-
-
 def _read_input(sender: InputSender) -> None:
     try:
         sender.add(os.read(0, sender.room))
     except OSError as error:
-        if error.errno != errno.EAGAIN and _in_foreground():
+        if error.errno != errno.EAGAIN and in_foreground(0):
             if error.errno not in (errno.EBADF, errno.EIO):
                 say(f"cannot read the input: {error.strerror}")
             sender.add(b"")

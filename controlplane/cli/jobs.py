@@ -1,19 +1,22 @@
 """The commands that list jobs, wait for them and act on them."""
 
+import argparse
 import os
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any, get_args, get_type_hints
 
 from controlplane.cli.attach import outcome
-from controlplane.cli.parsing import Parser, ask_for_each, checked, client_for, short_text
-from controlplane.cli.terminal import duration, print_json_list, print_table, say, tally
-from controlplane.client.client import target
+from controlplane.cli.parsing import Parser, ask_for_each, checked, client_for, onlooker_for, short_text
+from controlplane.cli.terminal import duration, is_capable, print_json, print_json_list, print_table, say, tally
+from controlplane.cli.waiting import wait_with_progress
+from controlplane.client.client import Client, target
 from controlplane.client.results import Job
-from controlplane.client.waiting import wait_for
 from controlplane.errors import Refused
 from controlplane_schemas.units import one_of, parse_moment, parse_signal
 
+_HEADING = ("ID", "NAME", "OWNER", "STATE", "TASKS", "TIME", "NODES", "NOTE")
 _NODES_SHOWN = 3
 _LONGEST_NAME = 32
 _FAILURES_SHOWN = 20
@@ -33,9 +36,9 @@ def wait(words: list[str]) -> int:
     if bool(flags.jobs) == flags.all:
         parser.error("give either job ids or --all")
     with client_for(flags) as client:
-        ended = client.wait_many(flags.jobs)
+        ended = wait_with_progress(client.session, client.settings, [*map(target, flags.jobs)], known=False)
         while flags.all and (live := client.jobs(own=True)):
-            ended += wait_for(client.session, [target(job.id) for job in live], known=True)
+            ended += wait_with_progress(client.session, client.settings, [target(job.id) for job in live], known=True)
     if flags.json:
         print_json_list(map(job_json, ended))
     failed = [job for job in ended if job.state != "completed"]
@@ -77,23 +80,40 @@ def jobs(words: list[str]) -> int:
     add("-t", "--state", "--states", type=checked(_states), metavar="LIST", help="only those in these states")
     add("-S", "--since", type=moment, metavar="WHEN", help="not those that ended before: 2h, 7d, today, 2027-03-01")
     add("-E", "--until", type=moment, metavar="WHEN", help="not those that were submitted after")
+    add("-w", "--watch", action="store_true", help="keep the list up to date, newest first; with --json, one a line")
     parser.add_json()
     flags = parser.parse_args(words)
     with client_for(flags) as client:
-        found = client.iter_jobs(
-            flags.all,
-            flags.me,
-            owner=flags.user,
-            name=flags.name,
-            states=flags.state,
-            since=flags.since,
-            until=flags.until,
-        )
-        if flags.json:
-            print_json_list(map(job_json, found))
+        if flags.watch:
+            client.status()  # This may start the embedded cluster, and say what is wrong.
+            _watch(onlooker_for(flags.broker), flags)
+        elif flags.json:
+            print_json_list(map(job_json, _listed(client, flags)))
         else:
-            print_table(("ID", "NAME", "OWNER", "STATE", "TASKS", "TIME", "NODES", "NOTE"), map(_row, found))
+            print_table(_HEADING, map(_row, _listed(client, flags)), cut=True)
     return 0
+
+
+def _listed(client: Client, flags: argparse.Namespace) -> Iterator[Job]:
+    only = {"owner": flags.user, "name": flags.name, "states": flags.state, "since": flags.since, "until": flags.until}
+    return client.iter_jobs(flags.all, flags.me, newest_first=flags.watch, **only)
+
+
+def _watch(client: Client, flags: argparse.Namespace) -> None:
+    from controlplane.cli import watch
+
+    def title() -> str:
+        status = client.status()
+        return f"jobs: {tally(status.jobs)}; {status.cpus_used} of {status.cpus} CPUs in use"
+
+    if is_capable(1) and not flags.json:
+        watch.fill_screen(title, _HEADING, lambda: map(_row, _listed(client, flags)))
+    for found in watch.changes(lambda: list(_listed(client, flags))):
+        if flags.json:
+            print_json([*map(job_json, found)])
+        else:
+            print_table(_HEADING, map(_row, found))
+            print()
 
 
 def cancel(words: list[str]) -> int:

@@ -53,6 +53,6 @@ def submit(words: list[str]) -> int:
         if "wait" not in flags:
             return 0
         from controlplane.cli.attach import outcome
-        from controlplane.client.waiting import wait_for
+        from controlplane.cli.waiting import wait_with_progress
 
-        return outcome(wait_for(session, [{"job": job}], known=True)[0])
+        return outcome(wait_with_progress(session, chosen, [{"job": job}], known=True)[0])

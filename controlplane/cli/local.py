@@ -47,7 +47,7 @@ def _start(flags: argparse.Namespace) -> None:
     if line := embedded.connect():
         line.close()
         shape = load_json(os.path.join(embedded.folder(), "shape.json")) or {}
-        with Client(f"unix:{os.path.join(embedded.folder(), embedded.SOCKET)}") as client:
+        with Client(embedded.address()) as client:
             nodes, busy = client.nodes(), client.status().jobs
         same = flags.memory in (None, shape.get("memory")) and flags.gpus in (None, shape.get("gpus"))
         if same and flags.nodes in (None, len(nodes)) and all(flags.cpus in (None, node.cpus) for node in nodes):

@@ -39,16 +39,37 @@ COMMANDS = {
     "health": ("health", "ask this machine's daemons how they are"),
     "admin": ("admin", "make a cluster's accounts and certificates"),
     "local": ("local", "start or stop the embedded cluster"),
+    "completion": ("completion", "print a shell's script for completing these commands"),
 }
 """Each with its module in this package, which is imported only when needed."""
+_KNOWN_ELSEWHERE = {
+    "jobs": "squeue sacct qstat ps ls list queue",
+    "nodes": "sinfo",
+    "cancel": "scancel qdel kill",
+    "show": "scontrol info",
+}
 
 
 def _overview() -> str:
     lines = [f"  {name:<12} {summary}" for name, (_, summary) in COMMANDS.items()]
-    closing = (
-        "With no --broker or CPLANE_BROKER, a private cluster on this machine serves. See `cplane COMMAND --help`."
-    )
-    return "\n".join(["usage: cplane [--broker URL] COMMAND ...", "", *lines, "", closing])
+    closing = "With no --broker or CPLANE_BROKER, a private cluster on this machine serves."
+    examples = ["examples:", "  cplane run -n 4 hostname", "  cplane submit --help"]
+    return "\n".join(["usage: cplane [--broker URL] COMMAND ...", "", *lines, "", closing, "", *examples])
+
+
+def _unknown(name: str) -> UsageError:
+    from controlplane_schemas.spelling import did_you_mean
+
+    ours = next((command for command, others in _KNOWN_ELSEWHERE.items() if name in others.split()), name)
+    return UsageError(f"there is no command {name[:40]!r}; {did_you_mean(ours, COMMANDS) or 'see `cplane --help`'}")
+
+
+def run_command(name: str, words: list[str]) -> int:
+    gc.disable()  # Imports make no garbage, only objects to be scanned.
+    module = importlib.import_module(f"controlplane.cli.{COMMANDS[name][0]}")
+    gc.freeze()
+    gc.enable()
+    return int(getattr(module, name.replace("-", "_"))(words))
 
 
 def _dispatch(arguments: list[str]) -> int:
@@ -56,6 +77,10 @@ def _dispatch(arguments: list[str]) -> int:
     while arguments and arguments[0].partition("=")[0] == "--broker":
         taken = 1 if "=" in arguments[0] else 2
         leading, arguments = leading + arguments[:taken], arguments[taken:]
+    if not arguments and "_ARGCOMPLETE" in os.environ:
+        from controlplane.cli.completion import answer_the_shell
+
+        answer_the_shell()
     if not arguments:
         print(_overview(), file=sys.stderr)
         return 2
@@ -71,16 +96,9 @@ def _dispatch(arguments: list[str]) -> int:
         print(f"cplane {version('controlplane')}")
         return 0
     if name not in COMMANDS:
-        from difflib import get_close_matches
-
-        close = get_close_matches(name, COMMANDS, 1)
-        raise UsageError(f"there is no command {name!r}; " + (f"did you mean {close[0]}?" if close else "see --help"))
-    gc.disable()  # Imports make no garbage, only objects to be scanned.
-    module = importlib.import_module(f"controlplane.cli.{COMMANDS[name][0]}")
-    gc.freeze()
-    gc.enable()
+        raise _unknown(name)
     try:
-        return int(getattr(module, name.replace("-", "_"))(leading + rest))
+        return run_command(name, leading + rest)
     except SystemExit as request:  # After --help.
         return int(request.code or 0)
 

@@ -1,26 +1,43 @@
 """The argument parser that every command starts from."""
 
 import argparse
-from collections.abc import Callable
+import os
+import re
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypeVar
 
-from controlplane.cli.terminal import say
+from controlplane import settings
+from controlplane.cli.terminal import say, screen_size
 from controlplane.client.client import Client
+from controlplane.client.connecting import as_onlooker
 from controlplane.errors import Refused, UsageError
 from controlplane_schemas.limits import MAX_NAME_LENGTH
+from controlplane_schemas.spelling import did_you_mean
 from controlplane_schemas.units import whole_number
 
 _Value = TypeVar("_Value")
+_WIDEST_HELP = 110
 
 
 def _formatter(prog: str) -> argparse.HelpFormatter:
-    # With a fixed width, argparse does not import shutil.
-    return argparse.HelpFormatter(prog, max_help_position=34, width=110)
+    # Given a width, argparse does not import shutil.
+    width = min(_WIDEST_HELP, screen_size(1).columns - 1) if os.isatty(1) else _WIDEST_HELP
+    return argparse.HelpFormatter(prog, max_help_position=width // 3, width=width)
+
+
+class HelpShown(SystemExit):
+    """It has the parser, from which completion learns the command's flags."""
+
+    def __init__(self, parser: "Parser") -> None:
+        super().__init__(0)
+        self.parser = parser
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str, usage: str | None = None) -> None:
         super().__init__(f"cplane {command}", usage, description, formatter_class=_formatter, allow_abbrev=False)
+        self.actions: Mapping[str, tuple[str, str]] = {}
+        """For a command that has them, by name: the operands and the summary."""
         self.add_argument("--broker", metavar="URL", help="amqp://..., amqps://... or unix:PATH")
 
     def add_json(self) -> None:
@@ -33,7 +50,51 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--metrics", type=checked(parse_endpoint), metavar="[HOST:]PORT", help=meaning)
 
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}; see `{self.prog} --help`")
+        remedy = self._guess(message) or f"see `{self.prog} --help`"
+        raise UsageError(message if message.endswith("?") else f"{message}; {remedy}")
+
+    def _guess(self, message: str) -> str:
+        if flag := re.match(r"unrecognized arguments:.*? (--?[^\s=]{2,})", message):
+            return did_you_mean(flag[1], (name for each in self._actions for name in each.option_strings))
+        if choice := re.search(r"invalid choice: '(.*?)'", message):
+            return did_you_mean(choice[1], (name for each in self._actions for name in each.choices or ()))
+        return ""
+
+    def format_help(self) -> str:
+        from controlplane.cli.examples import EXAMPLES
+
+        spelled = {f"{name} {operands}": summary for name, (operands, summary) in self.actions.items()}
+        width = max(map(len, spelled), default=0)
+        sections = {
+            "actions": [f"{words:<{width}}  {summary}" for words, summary in spelled.items()],
+            "examples": [f"{self.prog} {words}" for words in EXAMPLES.get(self.prog.partition(" ")[2], ())],
+        }
+        more = ("\n  ".join([f"\n{title}:", *lines]) + "\n" for title, lines in sections.items() if lines)
+        return "".join([super().format_help(), *more])
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        raise HelpShown(self)
+
+
+def choose_action(
+    command: str, description: str, actions: Mapping[str, tuple[str, str]], words: list[str]
+) -> tuple[str, Parser, list[str]]:
+    """The action that `words` name, a parser for it, and the other words."""
+    at = 2 if words[:1] == ["--broker"] else int("".join(words[:1]).startswith("--broker="))
+    action = "".join(words[at : at + 1])
+    if action in ("-h", "--help"):
+        overview = Parser(command, description, f"cplane {command} ACTION ...")
+        overview.actions = actions
+        overview.parse_args([action])
+    if action not in actions:
+        guess = did_you_mean(action, actions)
+        raise UsageError(
+            f"`cplane {command}` has no action {action[:40]!r}; {guess}"
+            if guess
+            else f"`cplane {command}` takes one of {', '.join(actions)}"
+        )
+    summary = actions[action][1]
+    return action, Parser(f"{command} {action}", f"{summary[0].upper()}{summary[1:]}."), words[:at] + words[at + 1 :]
 
 
 def checked(parse: Callable[[str], _Value]) -> Callable[[str], _Value]:
@@ -60,6 +121,10 @@ def short_text(text: str) -> str:
 
 def client_for(options: argparse.Namespace) -> Client:
     return Client(options.broker, notify=say)
+
+
+def onlooker_for(broker: str | None, patience: float | None = None) -> Client:
+    return Client(as_onlooker(settings.load(broker)).broker, patience=patience)
 
 
 def ask_for_each(options: argparse.Namespace, requests: list[dict[str, Any]], harmless: str = "") -> int:

@@ -3,6 +3,7 @@
 from controlplane import settings
 from controlplane.cli.parsing import Parser
 from controlplane.cli.policy_flags import add_policy_flags, policy_from
+from controlplane_schemas.spelling import did_you_mean
 
 _COMPONENTS = ("manager", "controller", "gateway")
 
@@ -18,7 +19,8 @@ def serve(words: list[str]) -> int:
     flags = parser.parse_intermixed_args(words)
     components = flags.components or ["manager", "controller", *(["gateway"] if flags.socket else ())]
     if unknown := set(components) - set(_COMPONENTS):
-        parser.error(f"there is no component {min(unknown)!r}; there are {', '.join(_COMPONENTS)}")
+        remedy = did_you_mean(min(unknown), _COMPONENTS) or f"there are {', '.join(_COMPONENTS)}"
+        parser.error(f"there is no component {min(unknown)!r}; {remedy}")
     if flags.socket and "gateway" not in components:
         parser.error("--socket is for the gateway, which is not among the components")
     policy = policy_from(parser, flags)

@@ -1,13 +1,36 @@
 """What commands print. Users' text never reaches a terminal as a control sequence."""
 
 import contextlib
-import itertools
 import json
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-_ROWS_AT_ONCE = 200
+from controlplane import settings
+
+ERASE = "\x1b[K"
+"""From the cursor to the end of its line."""
+progress_lines: set[object] = set()
+"""Those that have been drawn. They leave the cursor at their start."""
+
+
+def is_capable(descriptor: int) -> bool:
+    """Whether it is a terminal that takes control sequences."""
+    return os.isatty(descriptor) and os.environ.get("TERM") != "dumb"
+
+
+def in_foreground(descriptor: int) -> bool:
+    """A background process that reads its terminal would be stopped, and one that draws on it is in the way."""
+    with contextlib.suppress(OSError):
+        return os.tcgetpgrp(descriptor) == os.getpgrp()
+    return True
+
+
+def screen_size(descriptor: int) -> os.terminal_size:
+    columns = lines = 0
+    with contextlib.suppress(OSError):
+        columns, lines = os.get_terminal_size(descriptor)
+    return os.terminal_size((columns or 80, lines or 24))
 
 
 def printable(text: str) -> str:
@@ -18,8 +41,9 @@ def printable(text: str) -> str:
 
 def say(message: str) -> None:
     """A line or two on stderr."""
+    text = "".join(f"cplane: {printable(line)}\n" for line in message.split("\n"))
     with contextlib.suppress(OSError):
-        os.write(2, "".join(f"cplane: {printable(line)}\n" for line in message.split("\n")).encode())
+        os.write(2, (ERASE + text if progress_lines else text).encode())
 
 
 def print_json(value: object) -> None:
@@ -35,14 +59,17 @@ def print_json_list(items: Iterable[object]) -> None:
     print("[]" if separator == "[" else "]")
 
 
-def print_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    texts = ([printable(str(cell)) for cell in row] for row in rows)
-    block = [*([heading] if heading else ()), *itertools.islice(texts, _ROWS_AT_ONCE)]
-    widths = [0] * len(block[0]) if block else []
-    while block:  # A long table appears as it comes, and its columns only grow.
-        widths = [max(width, *map(len, column)) for width, column in zip(widths, zip(*block, strict=True), strict=True)]
-        print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in block), flush=True)
-        block = list(itertools.islice(texts, _ROWS_AT_ONCE))
+def table_blocks(heading: Sequence[str], rows: Iterable[Sequence[object]], cut: bool) -> Iterable[list[str]]:
+    """A pipe or a file gets every cell whole, in one line for each row, and no colour."""
+    from controlplane.cli.tables import Style, laid_out
+
+    style = Style(screen_size(1).columns, settings.wants_colour(), cut) if os.isatty(1) else Style()
+    return laid_out(heading, ([printable(str(cell)) for cell in row] for row in rows), style)
+
+
+def print_table(heading: Sequence[str], rows: Iterable[Sequence[object]], cut: bool = False) -> None:
+    for lines in table_blocks(heading, rows, cut):
+        print("\n".join(lines), flush=True)
 
 
 def clock(moment: float) -> str:
@@ -62,5 +89,5 @@ def size(mib: int) -> str:
     return f"{mib} MiB" if (mib < 10240 and mib % 1024) or not mib else f"{mib / 1024:.4g} GiB"
 
 
-def tally(counts: dict[str, int]) -> str:
+def tally(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count} {name}" for name, count in counts.items()) or "none"

@@ -8,16 +8,18 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from controlplane.cli import progress
 from controlplane.cli.logs import print_output
-from controlplane.cli.parsing import Parser, checked, client_for
+from controlplane.cli.parsing import Parser, checked, choose_action, client_for, onlooker_for
 from controlplane.cli.terminal import print_json, print_json_list, print_table, printable, say, tally
 from controlplane.client.client import Client
 from controlplane.client.topologies import OperationFailed, Topologies, TopologyInfo, TopologyState, UpdatePlan
-from controlplane.errors import UsageError
 from controlplane_schemas.limits import MAX_SECONDS
+from controlplane_schemas.states import EXITING, IDLE, READY, RUNNING
 from controlplane_schemas.units import parse_assignment, parse_time
 
 _PATHS_SHOWN = 10
+_GOALS = {"up": IDLE, "configure": READY, "start": RUNNING, "stop": READY, "reset": IDLE, "down": EXITING}
 _ACTIONS = {
     "check": ("FILE", "var draw", "validate and expand a file, without starting anything"),
     "up": ("FILE", "var up timeout", "launch it; its devices rest in IDLE"),
@@ -37,9 +39,8 @@ _ACTIONS = {
 }
 
 
-def _parser(action: str) -> Parser:
-    operands, flags, summary = _ACTIONS[action]
-    parser = Parser(f"topo {action}", f"{summary[0].upper()}{summary[1:]}.")
+def _add_arguments(parser: Parser, action: str) -> None:
+    operands, flags, _ = _ACTIONS[action]
     add, wanted = parser.add_argument, flags.split()
     for operand in operands.split():
         repeats: dict[str, Any] = {"nargs": "?"} if "[" in operand else {"nargs": "+"} if "..." in operand else {}
@@ -64,19 +65,13 @@ def _parser(action: str) -> Parser:
         add("-f", "--follow", action="store_true", help="go on until it is down")
     else:
         parser.add_json()
-    return parser
 
 
 def topo(words: list[str]) -> int:
-    at = 2 if words[:1] == ["--broker"] else int(bool(words) and words[0].startswith("--broker="))
-    action = "".join(words[at : at + 1])
-    if action not in _ACTIONS:
-        lines = [f"  {name + ' ' + operands:<28}{summary}" for name, (operands, _, summary) in _ACTIONS.items()]
-        if action not in ("-h", "--help"):
-            raise UsageError(f"`cplane topo` takes one of {', '.join(_ACTIONS)}")
-        print("\n".join(["usage: cplane topo ACTION ...", "", *lines]))
-        return 0
-    flags = _parser(action).parse_intermixed_args(words[:at] + words[at + 1 :])
+    summaries = {name: (operands, summary) for name, (operands, _, summary) in _ACTIONS.items()}
+    action, parser, rest = choose_action("topo", "Run a graph of devices through their states.", summaries, words)
+    _add_arguments(parser, action)
+    flags = parser.parse_intermixed_args(rest)
     flags.variables = {name: value for each in getattr(flags, "var", ()) for name, value in each.items()}
     flags.timeout = getattr(flags, "timeout", 0) or MAX_SECONDS
     if action == "check":
@@ -110,9 +105,12 @@ def _state_json(state: TopologyState) -> dict[str, Any]:
     return {**_info_json(state.info), "state": state.state, "devices": devices, "undelivered": state.undelivered}
 
 
+def _counts(state: TopologyState) -> Counter[str]:
+    return Counter("ignored" if device.ignored else device.state for device in state.devices)
+
+
 def _summary(state: TopologyState) -> str:
-    counts = Counter("ignored" if device.ignored else device.state for device in state.devices)
-    return printable(f"{state.info.name}: {state.state} ({tally(counts)})")
+    return printable(f"{state.info.name}: {state.state} ({tally(_counts(state))})")
 
 
 def _some(paths: list[str]) -> str:
@@ -134,16 +132,18 @@ def _drive(client: Client, action: str, flags: argparse.Namespace) -> int:
         plan = topology.plan(flags.file, flags.variables)
         print_json(plan._asdict()) if flags.json else print("\n".join(map(printable, _plan_lines(plan))))
         return 0
-    began = time.monotonic()
+    began, select = time.monotonic(), getattr(flags, "select", None)
+    watched = onlooker_for(flags.broker).topologies[topology.name]
     try:
-        if action == "update":
-            state = topology.update(
-                flags.file, flags.variables, flags.timeout, lambda p: say("\n".join(_plan_lines(p)))
-            )
-        elif action == "transition":
-            state = topology.transition(flags.transition, flags.select, flags.timeout)
-        else:
-            state = topology.drive(action, getattr(flags, "select", None), flags.timeout)
+        with progress.polling(lambda: progress.of_devices(action, _counts(watched.state(select)), _GOALS.get(action))):
+            if action == "update":
+                state = topology.update(
+                    flags.file, flags.variables, flags.timeout, lambda p: say("\n".join(_plan_lines(p)))
+                )
+            elif action == "transition":
+                state = topology.transition(flags.transition, select, flags.timeout)
+            else:
+                state = topology.drive(action, select, flags.timeout)
     except KeyboardInterrupt:
         left = max(0, round(began + flags.timeout - time.monotonic()))
         remedy = "" if action == "down" else "; until it ends, only `cplane topo down` can cut in"

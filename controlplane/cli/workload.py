@@ -10,12 +10,12 @@ import signal
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from controlplane.cli.parsing import Parser, checked, client_for, count
+from controlplane.cli.parsing import Parser, checked, choose_action, client_for, count
 from controlplane.cli.policy_flags import parse_classes
+from controlplane.cli.progress import counting
 from controlplane.cli.terminal import print_json, print_json_list, printable, say, tally
-from controlplane.cli.workload_report import dropped_lines, print_summaries, progress_bar, say_seldom
+from controlplane.cli.workload_report import dropped_lines, print_summaries, say_seldom
 from controlplane.client.client import Client
-from controlplane.errors import UsageError
 from controlplane.scheduling.scheduler import BACKFILL_DEPTH, POLICIES
 from controlplane.workloads.additions import add_to_replay
 from controlplane.workloads.catalog import Workloads, load_workloads, named_files
@@ -142,7 +142,7 @@ def _simulate(parser: Parser, words: list[str]) -> int:
     for nodes in sizes:
         for policy in policies:
             sized = dataclasses.replace(platform, nodes=nodes)
-            with progress_bar(policy or "simulating") as progress:
+            with counting(policy or "simulating") as progress:
                 results = simulate(workloads, policy, sized, classes=classes, backfill_depth=depth, progress=progress)
             varied = [results.policy] * (len(policies) > 1) + [str(nodes)] * (len(sizes) > 1)
             _save(results, flags, "-".join(varied))
@@ -173,7 +173,7 @@ def _replay(parser: Parser, words: list[str]) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _exit_on_signal)
-    with Client(flags.broker, notify=say_seldom()) as client, progress_bar("replaying") as progress:
+    with Client(flags.broker, notify=say_seldom()) as client, counting("replaying") as progress:
         results = replay(client, workloads, flags.speed, platform, linger=flags.linger, progress=progress)
     _save(results, flags)
     _show([results.summary], flags.json)
@@ -226,22 +226,11 @@ _ACTIONS: dict[str, tuple[Callable[[Parser, list[str]], int], str, str]] = {
 }
 
 
-def _action_position(words: list[str]) -> int:
-    return {"--broker": 2, "--broker=": 1}.get("".join(words[:1])[:9], 0)
-
-
 def workload(words: list[str]) -> int:
-    rest = list(words)
-    action = rest.pop(at) if (at := _action_position(words)) < len(words) else ""
-    if action in ("-h", "--help"):
-        lines = [f"  {name + ' ' + operands:<20}{summary}" for name, (_, operands, summary) in _ACTIONS.items()]
-        print("\n".join(["usage: cplane workload ACTION ...", "", *lines]))
-        return 0
-    if action not in _ACTIONS:
-        raise UsageError(f"`cplane workload` takes one of {', '.join(_ACTIONS)}")
-    run, _, summary = _ACTIONS[action]
+    summaries = {name: (operands, summary) for name, (_, operands, summary) in _ACTIONS.items()}
+    action, parser, rest = choose_action("workload", "Try a workload, in virtual time or for real.", summaries, words)
     try:
-        return run(Parser(f"workload {action}", f"{summary[0].upper()}{summary[1:]}."), rest)
+        return _ACTIONS[action][0](parser, rest)
     except InvalidWorkload as error:
         say(str(error))
         return 1

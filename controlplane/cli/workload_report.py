@@ -1,17 +1,12 @@
-"""What `workload` shows: progress, and results side by side."""
+"""What `workload` shows: results side by side."""
 
-import contextlib
-import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 from controlplane.cli.terminal import duration, print_table, say
 from controlplane.workloads.results import Summary
 
-_QUIET_SECONDS = 0.5
-_REDRAW_SECONDS = 0.1
 _REPEAT_SECONDS = 30.0
-_BAR_WIDTH = 30
 _COUNT, _RATIO = "{:,}".format, "{:,.2f}".format
 _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
     "nodes": ("nodes", _COUNT),
@@ -60,22 +55,3 @@ def say_seldom() -> Callable[[str], None]:
             say(message)
 
     return notify
-
-
-@contextlib.contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
-    """On a terminal only, and only once the run has turned out to be long."""
-    due, is_drawn = time.monotonic() + _QUIET_SECONDS, False
-
-    def draw(done: int, total: int) -> None:
-        nonlocal due, is_drawn
-        if time.monotonic() >= due:
-            due, is_drawn = time.monotonic() + _REDRAW_SECONDS, True
-            bar = ("#" * (_BAR_WIDTH * done // (total or 1))).ljust(_BAR_WIDTH, ".")
-            os.write(2, f"\r{label} [{bar}] {done:,} of {total:,} jobs\x1b[K".encode())
-
-    try:
-        yield draw if os.isatty(2) else None
-    finally:
-        if is_drawn:
-            os.write(2, b"\r\x1b[K")

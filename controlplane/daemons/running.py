@@ -115,7 +115,7 @@ async def run_together(
 
 
 def run_daemon(main: Coroutine[Any, Any, None]) -> None:
-    log.configure()
+    log.configure(settings.wants_colour())
     keep_large_blocks()
     gc.set_threshold(20_000)  # Nearly all garbage goes by its reference count, and a full scan of a long queue is slow.
     with contextlib.suppress(ValueError):

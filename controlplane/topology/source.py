@@ -4,11 +4,11 @@ import json
 import os
 import re
 from collections.abc import Collection, Mapping
-from difflib import get_close_matches
 from typing import Any, TypeVar
 
 from controlplane.errors import UsageError
 from controlplane_schemas import limits
+from controlplane_schemas.spelling import did_you_mean
 
 MAX_FILE_BYTES = 16 * limits.MIB
 PLACEHOLDER = re.compile(r"@([A-Za-z_][A-Za-z0-9_]*)@")
@@ -55,9 +55,8 @@ def refuse_placeholder(text: str, where: str) -> None:
 
 
 def suggestion(word: str, known: Collection[str]) -> str:
-    spelled = {each.lower(): each for each in known}
-    if close := get_close_matches(word[:100].lower(), spelled, n=1):
-        return f"did you mean {spelled[close[0]]}?"
+    if guess := did_you_mean(word, known):
+        return guess
     return f"use one of {', '.join(known)}" if 0 < len(known) <= 24 else "check its spelling"
 
 

@@ -4,13 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 
 from controlplane.errors import UsageError
 from controlplane.topology.budget import Budget
 from controlplane.topology.links import socket_name
 from controlplane_schemas.events.definition import Wiring
 from controlplane_schemas.events.members import Member, Socket
+from controlplane_schemas.spelling import did_you_mean
 
 SOCKET_BYTES = 32
 
@@ -84,8 +84,7 @@ def wire(ends: Sequence[End], budget: Budget) -> None:
 
 def _unmatched(end: End, ends: Sequence[End]) -> UsageError:
     others = sorted({other.link for other in ends if other.binds != end.binds} - {end.link})
-    close = get_close_matches(end.link, others[:1000], n=1)
-    remedy = f"did you mean {close[0]}?" if close else "add the other end, or give it an address"
+    remedy = did_you_mean(end.link, others[:1000]) or "add the other end, or give it an address"
     inside = f" inside {end.scope}" if end.scope else ""
     return end.error(f"nothing{inside} {'connects to' if end.binds else 'binds'} {end.link}; {remedy}")
 

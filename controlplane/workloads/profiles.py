@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from difflib import get_close_matches
 from math import isqrt
 
 from controlplane.workloads.faults import quoted
@@ -10,6 +9,7 @@ from controlplane.workloads.fields import Fields
 from controlplane.workloads.model import MAX_TIME, Delay, Homogeneous, Parallel, Profile, Sequence, Unmodelled
 from controlplane.workloads.traces import TraceReader
 from controlplane_schemas.limits import MAX_INTEGER
+from controlplane_schemas.spelling import did_you_mean
 
 _LARGEST_EXIT_CODE = 2**31 - 1
 
@@ -101,8 +101,7 @@ def read_profile(fields: Fields, traces: TraceReader) -> Profile:
     reader = _READERS.get(_plain(kind))
     if reader is None:
         if kind:
-            close = get_close_matches(kind[:100], _TYPES, 1)
-            fields.refuse(f"there is no profile type {quoted(kind)}" + (f"; did you mean {close[0]}?" if close else ""))
+            fields.refuse(f"there is no profile type {quoted(kind)}; {did_you_mean(kind, _TYPES)}".rstrip("; "))
         return Unmodelled(kind)
     profile = reader(fields, traces)
     return dataclasses.replace(profile, exit_code=exit_code) if exit_code else profile

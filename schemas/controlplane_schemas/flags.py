@@ -113,7 +113,13 @@ class FlagReader(ABC):
         found = {flag: full for full, flag in self._by_name.items() if may_be_short and full.startswith(name)}
         if len(found) > 1:
             self.fail(f"{name} could be {' or '.join(sorted(found.values())[:4])}")
-        return next(iter(found), None) or self.fail(f"there is no flag {name[:40]}")
+        return next(iter(found), None) or self._unknown(name)
+
+    def _unknown(self, name: str) -> NoReturn:
+        from controlplane_schemas.spelling import did_you_mean
+
+        guess = did_you_mean(name, self._by_name) if name.startswith("--") else ""
+        self.fail(f"there is no flag {name[:40]}; {guess}".rstrip("; "))
 
     def converted(self, name: str, convert: Callable[[str], Any], text: str) -> Any:
         try:
@@ -140,7 +146,7 @@ class FlagReader(ABC):
         return programs[0][1], programs[1:]
 
     def fail(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}; see `{self.command} --help`")
+        raise UsageError(message if message.endswith("?") else f"{message}; see `{self.command} --help`")
 
     @abstractmethod
     def show_help(self) -> NoReturn: ...

@@ -84,7 +84,9 @@ def whole_number(highest: int, lowest: int = 1) -> Callable[[str], int]:
 def one_of(*choices: str) -> Callable[[str], str]:
     def convert(text: str) -> str:
         if text.strip().lower() not in choices:
-            raise UsageError(f"{text[:40]!r} is not {' or '.join(choices)}")
+            from controlplane_schemas.spelling import did_you_mean
+
+            raise UsageError(f"{text[:40]!r} is not {' or '.join(choices)}; {did_you_mean(text, choices)}".rstrip("; "))
         return text.strip().lower()
 
     return convert

@@ -1,10 +1,13 @@
 """The command line itself."""
 
+import shlex
 import subprocess
 import sys
 
 import pytest
 
+from controlplane.cli.completion import parser_of
+from controlplane.cli.examples import EXAMPLES
 from controlplane.cli.main import COMMANDS
 
 
@@ -14,9 +17,27 @@ def test_every_command_has_help_and_starts_nothing_for_it(fresh, command):
     assert not any(fresh.home.iterdir())
 
 
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_help_has_examples_that_its_parser_takes(command):
+    overview = parser_of(command)
+    for path in [(command,), *((command, action) for action in overview.actions)]:
+        assert f"examples:\n  cplane {' '.join(path)} " in parser_of(*path).format_help(), "add one to cli/examples.py"
+        for example in EXAMPLES[" ".join(path)]:
+            words = [*path[1:], *shlex.split(example.partition(" > ")[0])]
+            parser = parser_of(command, words.pop(0)) if overview.actions else overview
+            _, rest = parser.parse_known_args(words)
+            assert not rest or ("[ARG" in parser.usage and not rest[0].startswith("-"))
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
+        (("squeue",), "did you mean jobs?"),
+        (("topo", "stat"), "did you mean state?"),
+        (("jobs", "--wacth"), "did you mean --watch?"),
+        (("jobs", "--state", "faild"), "did you mean failed?"),
+        (("local", "strat"), "did you mean start?"),
+        (("run", "--ntask=2", "true"), "did you mean --ntasks?"),
         (("sumbit",), "did you mean submit?"),
         (("show", "abc"), "'abc' is not a job id"),
         (("wait",), "either job ids or --all"),

@@ -26,9 +26,9 @@ def _filter(_: object, method: str, event: structlog.typing.EventDict) -> struct
     return event
 
 
-def configure() -> None:
+def configure(colours: bool) -> None:
     renderers: list[structlog.typing.Processor] = (
-        [structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)]
+        [structlog.dev.ConsoleRenderer(colors=colours, exception_formatter=structlog.dev.plain_traceback)]
         if sys.stderr.isatty()
         else [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
     )
