@@ -1,66 +1,80 @@
-"""Launch latency, task throughput and output rate, with durability and validation on as always."""
+"""Launch time, task rate and output rate, beside Slurm's and HyperQueue's."""
 
-import statistics
+from functools import partial
 
-from benchmarks.timing import command, race, scratch_and_broker, seconds, works
-from support.broker import wait_until
-from support.cluster import CPLANE, running_cluster
+from benchmarks import peers
+from benchmarks.timing import cluster_on, command, compare, race
+from support.cluster import CPLANE
 
-SLOTS = 64
+ARRAY, SEPARATE, SLURM_ARRAY = 5000, 2000, 150
 OUTPUT_MB = 400
+IDLE_SECONDS = 0.3
 
 
-def launch(embedded, rabbit):
-    gateway = {**rabbit.env, "CPLANE_BROKER": f"unix:{rabbit.home}/gateway.sock"}
-    for ranks in (1, 4, 32):
-        run = (CPLANE, "run", "-n", ranks, "true")
-        rivals = {
-            "cplane, embedded": command(run, embedded.env),
-            "cplane, gateway to RabbitMQ": command(run, gateway),
-            "cplane, straight to RabbitMQ": command(run, rabbit.env),
-            "Client, embedded": lambda ranks=ranks: embedded.client.run(["true"], ntasks=ranks),
-            "Client, RabbitMQ": lambda ranks=ranks: rabbit.client.run(["true"], ntasks=ranks),
-        }
-        if works("srun", "true"):
-            rivals["srun"] = command(("srun", "-n", ranks, "true"))
-        race(f"run -n {ranks} true", rivals)
+def _run_everywhere(embedded, rabbit, *words):
+    return {
+        "cplane, embedded": command((CPLANE, "run", *words), embedded.env),
+        "cplane, gateway to RabbitMQ": command((CPLANE, "run", *words), rabbit.gateway_env),
+        "cplane, straight to RabbitMQ": command((CPLANE, "run", *words), rabbit.env),
+        **({"srun": command(("srun", *words))} if peers.has_slurm() else {}),
+    }
 
 
-def throughput(name, cluster):
-    client = cluster.client
+def launch(folder, broker):
+    with cluster_on(None, folder) as embedded, cluster_on(broker, folder) as rabbit:
+        for ranks in (1, 4, 32, 256):
+            rivals = _run_everywhere(embedded, rabbit, "-n", ranks, *["-O"] * (ranks > 64), "true")
+            for name, cluster in (("Client, embedded", embedded), ("Client, RabbitMQ", rabbit)):
+                rivals[name] = partial(cluster.client.run, ["true"], ntasks=ranks, overcommit=ranks > 64)
+            medians = race(f"run -n {ranks} true", rivals, 11 if ranks > 64 else 21)
+            for ours in ("cplane, embedded", "cplane, gateway to RabbitMQ") if ranks > 1 else ():
+                compare(medians, ours, "srun", 2)
+            if ranks == 4:
+                compare(medians, "cplane, straight to RabbitMQ", "srun", 1 / 1.5)
 
-    def array():
-        assert client.wait(client.submit(["/bin/true"], array=range(10_000))).elements == {"completed": 10_000}
 
-    def separate():
-        assert {job.state for job in client.wait_many(client.submit_many([["/bin/true"]] * 3000))} == {"completed"}
-
-    for kind, action, count in (("one array", array, 10_000), ("separate jobs", separate, 3000)):
-        rates = sorted(count / seconds(action) for _ in range(3))
-        print(f"/bin/true as {kind}, {name}: {statistics.median(rates):,.0f}/s ({rates[0]:,.0f} to {rates[-1]:,.0f})")
-
-
-def output(name, cluster):
+def output(folder, broker):
     script = f"yes {'x' * 79} | head -c {OUTPUT_MB // 4}000000"
-    taken = statistics.median(
-        seconds(command((CPLANE, "run", "-n", 4, "sh", "-c", script), cluster.env)) for _ in range(3)
-    )
-    print(f"stdout from 4 ranks, {name}: {OUTPUT_MB / taken:,.0f} MB/s")
+    with cluster_on(None, folder) as embedded, cluster_on(broker, folder) as rabbit:
+        rivals = _run_everywhere(embedded, rabbit, "-n", 4, "sh", "-c", script)
+        printed = rabbit.ok("run", "-n", 4, "sh", "-c", script, text=False)
+        assert printed == (b"x" * 79 + b"\n") * (OUTPUT_MB * 12_500), "a line is torn or missing"
+        del printed
+        medians = race("stdout of 4 ranks", rivals, 3, dict.fromkeys(rivals, OUTPUT_MB), "MB")
+    for ours in [name for name in rivals if name != "srun"]:
+        compare(medians, ours, "srun", 2)
 
 
-def main():
-    with (
-        scratch_and_broker() as (folder, broker),
-        running_cluster(folder / "embedded", None, ["node"], SLOTS) as embedded,
-        running_cluster(folder / "rabbit", broker.url, ["node"], SLOTS) as rabbit,
-    ):
-        rabbit.start("gateway", "serve", "gateway")
-        wait_until((rabbit.home / "gateway.sock").exists, "the gateway")
-        launch(embedded, rabbit)
-        for name, cluster in (("embedded", embedded), ("RabbitMQ", rabbit)):
-            throughput(name, cluster)
-            output(name, cluster)
+def _array(client, tasks):
+    assert client.wait(client.submit(["/bin/true"], array=range(tasks))).elements == {"completed": tasks}
 
 
-if __name__ == "__main__":
-    main()
+def _separate(client, tasks):
+    assert {job.state for job in client.wait_many(client.submit_many([["/bin/true"]] * tasks))} == {"completed"}
+
+
+def tasks(folder, broker):
+    for slots in (64, 2):
+        with cluster_on(broker, folder, cpus=slots) as rabbit, peers.hyperqueue(slots) as hyperqueue:
+            work = {
+                "an array": (ARRAY, partial(_array, rabbit.client, ARRAY)),
+                "separate jobs": (SEPARATE, partial(_separate, rabbit.client, SEPARATE)),
+            }
+            if hyperqueue:
+                work["HyperQueue"] = (SEPARATE, partial(hyperqueue.run, hyperqueue.job_of(SEPARATE)))
+            if peers.has_slurm():
+                work["Slurm"] = (SLURM_ARRAY, partial(peers.slurm_array, SLURM_ARRAY, slots))
+            amounts, rivals = ({name: each[column] for name, each in work.items()} for column in (0, 1))
+            medians = race(f"/bin/true through RabbitMQ on {slots} slots", rivals, 3, amounts, "tasks")
+        compare(medians, "an array", "HyperQueue", 2)
+        compare(medians, "an array", "Slurm", 25)
+        compare(medians, "separate jobs", "HyperQueue", 1.5)
+
+
+def latency(folder, _):
+    with cluster_on(None, folder, cpus=2) as embedded, peers.hyperqueue(2) as hyperqueue:
+        rivals = {"Client, embedded": partial(embedded.client.run, ["/bin/true"])}
+        if hyperqueue:
+            rivals["HyperQueue"] = partial(hyperqueue.run, hyperqueue.job_of(1), poll=0.0005)
+        medians = race("one task on an idle cluster, from submit to result", rivals, rest=IDLE_SECONDS)
+    compare(medians, "Client, embedded", "HyperQueue", 2)

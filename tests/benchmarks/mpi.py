@@ -1,4 +1,4 @@
-"""A 4-rank MPI program against each library's own launcher, and how soon a missing rank ends its job."""
+"""An MPI program against each library's own launcher, and how soon a missing rank ends its job."""
 
 import os
 import shutil
@@ -6,25 +6,25 @@ import statistics
 import sys
 import time
 
-from benchmarks.timing import command, race, scratch_and_broker
+from benchmarks.timing import cluster_on, command, compare, race
 from support import mpi
-from support.cluster import CPLANE, running_cluster
+from support.cluster import CPLANE, NODES
 
 OPEN_MPI_FLAGS = ("--oversubscribe", *(["--allow-run-as-root"] if os.geteuid() == 0 else ()))
 WAYS_TO_MISS_A_FENCE = {"exits": "sys.exit()", "crashes": "os.kill(os.getpid(), 9)", "aborts": "me.abort()"}
 
 
-def against_own_launcher(folder, embedded, rabbit):
-    for library in mpi.LIBRARIES:
-        program, (family, _, wheel) = mpi.build(library, "allreduce", folder), library.partition("-")
-        launcher = mpi.wheel_tool(family, "mpiexec") if wheel else shutil.which(f"mpiexec.{family}")
-        rivals = {
-            "its mpiexec": command((launcher, *(OPEN_MPI_FLAGS if family == "openmpi" else ()), "-n", 4, program)),
-            "cplane, embedded": command((CPLANE, "run", "-n", 4, program), embedded.env),
-            "Client, embedded": lambda program=program: embedded.client.run([program], ntasks=4),
-            "Client, RabbitMQ, two nodes": lambda program=program: rabbit.client.run([program], ntasks=4, nodes=2),
-        }
-        race(f"allreduce on 4 ranks, {library}", rivals, rounds=7 if library == "openmpi-wheel" else 21)
+def against_own_launcher(folder, embedded, rabbit, library, ranks):
+    program, (family, _, wheel) = mpi.build(library, "allreduce", folder), library.partition("-")
+    launcher = mpi.wheel_tool(family, "mpiexec") if wheel else shutil.which(f"mpiexec.{family}")
+    rivals = {
+        "its mpiexec": command((launcher, *(OPEN_MPI_FLAGS if family == "openmpi" else ()), "-n", ranks, program)),
+        "cplane, embedded": command((CPLANE, "run", "-n", ranks, program), embedded.env),
+        "Client, embedded": lambda: embedded.client.run([program], ntasks=ranks),
+        "Client, RabbitMQ, two nodes": lambda: rabbit.client.run([program], ntasks=ranks, nodes=2),
+    }
+    medians = race(f"allreduce on {ranks} ranks, {library}", rivals, 21 if (family, ranks) == ("mpich", 4) else 7)
+    compare(medians, "cplane, embedded", "its mpiexec", 1 if family == "openmpi" else 1 / 1.25)
 
 
 def failure_times(cluster):
@@ -45,11 +45,9 @@ def failure_times(cluster):
         print(f"a rank {name} before a fence, to the end: {statistics.median(times):.0f} ms, at most {max(times):.0f}")
 
 
-if __name__ == "__main__":
-    with (
-        scratch_and_broker() as (folder, broker),
-        running_cluster(folder / "embedded", None, ["node"]) as embedded,
-        running_cluster(folder / "rabbit", broker.url) as rabbit,
-    ):
-        against_own_launcher(folder, embedded, rabbit)
+def programs(folder, broker):
+    with cluster_on(None, folder) as embedded, cluster_on(broker, folder, NODES) as rabbit:
+        for library in mpi.LIBRARIES:
+            for ranks in (4, 16):
+                against_own_launcher(folder, embedded, rabbit, library, ranks)
         failure_times(rabbit)

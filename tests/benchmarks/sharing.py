@@ -1,56 +1,15 @@
 """A busy manager: many nodes, a long queue, a huge array and a long history. The nodes run nothing."""
 
-import asyncio
-import contextlib
-import multiprocessing
 import statistics
 
 import psutil
 
+from benchmarks.light_agents import light_agents
 from benchmarks.timing import command, race, scratch_and_broker, seconds
-from controlplane.bus.address import parse_address
-from controlplane.bus.rabbit import RabbitBus
-from controlplane_agents.runtime.port import Port
-from controlplane_schemas import routes
-from controlplane_schemas.timing import HEARTBEAT_SECONDS
 from support.broker import wait_until
 from support.cluster import CPLANE, Cluster
-from support.simulated import SimulatedNode
 
 NODES, CPUS, PENDING, HISTORY = 1000, 4, 100_000, 10_000
-
-
-async def _serve_nodes(url):
-    """Tasks of jobs named `quick` end at once, and all others when they are stopped."""
-    nodes = [SimulatedNode(f"n{number}", CPUS, memory_mib=65536) for number in range(NODES)]
-    port = Port(await RabbitBus.connect(parse_address(url)), "nodes")
-
-    def flush(node):
-        for launch in node.running:
-            if node.launches[launch]["spec"]["name"] == "quick" or launch in node.directives:
-                node.finish(launch)
-        while node.outbox:
-            port.send(node.outbox.popleft())
-
-    for node in nodes:
-        bindings = [(routes.ORDERS, routes.node_key(node.name)), (routes.ORDERS, routes.ALL_NODES_KEY)]
-        await port.listen(routes.node_queue(node.name), bindings, lambda got, n=node: (n.receive(got.event), flush(n)))
-    while True:
-        for node in nodes:
-            node.beat() if node.welcomed else node.hello()
-            flush(node)
-            await asyncio.sleep(HEARTBEAT_SECONDS / NODES)
-
-
-@contextlib.contextmanager
-def simulated_nodes(url):
-    process = multiprocessing.Process(target=lambda: asyncio.run(_serve_nodes(url)))
-    process.start()
-    try:
-        yield
-    finally:
-        process.kill()
-        process.join()
 
 
 def manager_mb(cluster):
@@ -97,7 +56,7 @@ def main():
         cluster.start_manager("--socket", cluster.home / "gateway.sock")
         cluster.client.status()
         try:
-            with simulated_nodes(broker.url):
+            with light_agents(broker.url, NODES, CPUS):
                 wait_until(lambda: cluster.client.status().nodes == {"up": NODES}, "the nodes", 120)
                 history(cluster)
                 queue(cluster)
