@@ -51,6 +51,7 @@ class Replay:
         self.term: str | None = None
         """That of the latest marker, once it is known."""
         self._has_seen_marker = False
+        self._highest_epoch = 0
         self._store = store
         self._pieces: list[bytes] = []
         self._first_offset = 0
@@ -59,7 +60,11 @@ class Replay:
         for event in events_in(body):
             if event["type"] == "journal.marker":
                 self.term, self._has_seen_marker = event["term"], True
-            elif self.term in (None, event["term"]):  # Else it is from a leader that had already been replaced.
+                continue
+            self._highest_epoch = max(self._highest_epoch, event["epoch"])
+            if not self._has_seen_marker and event["epoch"] < self._highest_epoch:
+                continue  # The marker that made it void has expired.
+            if self.term in (None, event["term"]):  # Else it is from a leader that had already been replaced.
                 self._take_piece(offset, event)
             elif not self._has_seen_marker and self.position and event["epoch"] > self.position.epoch:
                 self.footing, self.term = "apart", None  # So the store's own last entry was void.
