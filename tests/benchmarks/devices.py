@@ -1,22 +1,19 @@
 """Transitions of 200 real devices and of 10,000 simulated ones, the cost of teardown, and a Device's send rate."""
 
 import asyncio
-import os
 import statistics
 import threading
 import time
 
 import zmq
 
-from benchmarks.timing import command, scratch_and_broker, seconds
+from benchmarks.timing import cluster_on, command, scratch_and_broker, seconds
 from controlplane.bus.address import parse_address
 from controlplane.bus.rabbit import RabbitBus
-from controlplane.gateway.service import user_name
 from controlplane_agents.devices.channels import Gate, SubChannel
 from controlplane_schemas import routes
 from support import topologies
-from support.broker import wait_until
-from support.cluster import CPLANE, running_cluster
+from support.cluster import CPLANE
 from support.topologies import device
 
 NODES = ("n1", "n2", "n3", "n4")
@@ -35,7 +32,7 @@ def real_devices(cluster, folder):
     topology = topologies.up(cluster, folder, source, *topologies.pipeline(workers=198)[1:], timeout=120)
     print(f"200 Python devices: up {time.perf_counter() - began:.1f} s")
     cycles("  Client", {verb: getattr(topology, verb) for verb in VERBS})
-    gateway = {**cluster.env, "CPLANE_BROKER": f"unix:{cluster.home}/gateway.sock"}
+    gateway = cluster.gateway_env
     cycles("  cplane, by a gateway", {verb: command((CPLANE, "topo", verb, topology.name), gateway) for verb in VERBS})
     topology.down()
 
@@ -99,9 +96,6 @@ def send_rate(size, count=300_000):
 if __name__ == "__main__":
     send_rate(64)
     send_rate(4096, 50_000)
-    with scratch_and_broker() as (folder, broker), running_cluster(folder / "home", broker.url, NODES, 64) as cluster:
-        cluster.stop("manager")
-        cluster.start_manager("--socket", cluster.home / "gateway.sock", "--admin", user_name(os.getuid()))
-        wait_until(lambda: cluster.log("manager").count("leading") == 2, "the new manager")
+    with scratch_and_broker() as (folder, broker), cluster_on(broker, folder, NODES) as cluster:
         real_devices(cluster, folder)
         many_devices(cluster, folder)

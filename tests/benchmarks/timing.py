@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from controlplane.gateway.service import user_name
 from support.broker import Broker, PrivateBroker, wait_until
 from support.cluster import running_cluster
 
@@ -23,10 +24,11 @@ def scratch_and_broker():
 
 @contextlib.contextmanager
 def cluster_on(broker, folder, nodes=("node",), cpus=64):
-    """Embedded if `broker` is None. Otherwise it has a gateway, which its `gateway_env` selects."""
+    """Embedded if `broker` is None. Otherwise `gateway_env` selects its gateway, at which this user is an admin."""
     if broker:
         broker.clean()
-    with running_cluster(tempfile.mkdtemp(dir=folder), broker and broker.url, nodes, cpus) as cluster:
+    flags = ("--admin", user_name(os.getuid()))
+    with running_cluster(tempfile.mkdtemp(dir=folder), broker and broker.url, nodes, cpus, flags) as cluster:
         if broker:
             cluster.start("gateway", "serve", "gateway")
             wait_until((cluster.home / "gateway.sock").exists, "the gateway")

@@ -30,7 +30,7 @@ def cluster(broker_url, tmp_path):
 def test_the_next_controller_finishes_a_transition_that_was_under_way(cluster, tmp_path, client_stays):
     topology = up(cluster, tmp_path, *pipeline(wait_in="init_task", gate=tmp_path / "go"))
     cluster.start("spare", "serve", "controller")
-    wait_until(lambda: "standing by" in cluster.log("spare"), "the spare to stand by")
+    wait_until(lambda: "another controller leads" in cluster.log("spare"), "the spare to stand by")
     command = cluster.popen("topo", "configure", topology.name)
     wait_until(lambda: states(topology)["worker_1"] == "INITIALIZING TASK", "the transition to be under way")
     pids = numbers(topology, "pid")

@@ -171,10 +171,10 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def running_cluster(home, broker=None, nodes=NODES, cpus=4):
+def running_cluster(home, broker=None, nodes=NODES, cpus=4, manager_flags=()):
     with Cluster(home, broker) as cluster:
         if broker:
-            cluster.start_manager()
+            cluster.start_manager(*manager_flags)
             for node in nodes:
                 cluster.start_agent(node, cpus=cpus)
             cluster.wait_for_nodes(*nodes)
