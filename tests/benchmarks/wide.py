@@ -1,4 +1,4 @@
-"""Every kind of input at two sizes, through a gateway to RabbitMQ. Ten times the input should cost ten times at most."""
+"""Each kind of input at two sizes, through a gateway to RabbitMQ. Ten times as much should cost ten times as much."""
 
 import argparse
 import subprocess
