@@ -34,6 +34,7 @@ COMMANDS = {
     "restore": ("backup", "make such a copy this machine's store"),
     "status": ("cluster", "sum up the cluster"),
     "events": ("cluster", "print the cluster's events"),
+    "dashboard": ("dashboard", "watch the cluster in a browser"),
     "serve": ("serve", "run the manager, the device controller or a gateway"),
     "agent": ("agent", "make this machine a node"),
     "health": ("health", "ask this machine's daemons how they are"),

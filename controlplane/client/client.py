@@ -282,7 +282,7 @@ class Client:
         while True:
             for event in page["events"]:
                 if index is None or event.get("index", index) == index:
-                    yield ClusterEvent(event.pop("seq"), event.pop("time"), event.pop("type"), event)
+                    yield ClusterEvent.of(event)
             if not (follow or page["more"]):
                 return
             page = self.session.call({**request, "after": page["after"], "hold": follow}, FOREVER if follow else None)

@@ -123,6 +123,10 @@ class ClusterEvent(NamedTuple):
     type: str
     details: dict[str, Any]
 
+    @classmethod
+    def of(cls, notice: dict[str, Any]) -> "ClusterEvent":
+        return cls(notice.pop("seq"), notice.pop("time"), notice.pop("type"), notice)
+
 
 _Result = TypeVar("_Result", Job, Node, Reservation, Status)
 

@@ -12,7 +12,7 @@ _RECEIVES_FIRST = ("pull", "sub", "xsub", "rep")
 _ONE_WAY = ("push", "pull", "pub", "sub", "xpub", "xsub")
 
 
-class _Side(NamedTuple):
+class Side(NamedTuple):
     """A declaration's channel, or an address outside the topology."""
 
     node: str
@@ -20,9 +20,9 @@ class _Side(NamedTuple):
     type: str = ""
 
 
-class _Edge(NamedTuple):
-    source: _Side
-    target: _Side
+class Edge(NamedTuple):
+    source: Side
+    target: Side
 
     @property
     def one_way(self) -> bool:
@@ -34,16 +34,25 @@ class _Edge(NamedTuple):
         return f"{'/'.join(channels)} ({'/'.join(side.type for side in self if side.type)})"
 
 
+class Graph(NamedTuple):
+    declarations: dict[str, str]
+    """By each device's path."""
+    edges: list[Edge]
+
+
+def graph_of(members: Sequence[Member]) -> Graph:
+    declarations = _declarations(members)
+    order = {name: number for number, name in enumerate(dict.fromkeys(declarations.values()))}
+    edges = dict.fromkeys(_edges(members, declarations))
+    return Graph(declarations, sorted(edges, key=lambda edge: order.get(edge.source.node, len(order))))
+
+
 def draw(members: Sequence[Member], form: Literal["text", "dot"]) -> str:
     """With no newline at the end."""
-    declarations = _declarations(members)
+    declarations, edges = graph_of(members)
     titles = {
         name: name if count == 1 else f"{name} x{count}" for name, count in Counter(declarations.values()).items()
     }
-    order = {name: number for number, name in enumerate(titles)}
-    edges = sorted(
-        dict.fromkeys(_edges(members, declarations)), key=lambda edge: order.get(edge.source.node, len(order))
-    )
     return "\n".join(_dot(titles, edges) if form == "dot" else map(_printable, _text(titles, edges)))
 
 
@@ -59,14 +68,14 @@ def _declarations(members: Sequence[Member]) -> dict[str, str]:
     return declarations
 
 
-def _edges(members: Sequence[Member], declarations: dict[str, str]) -> Iterator[_Edge]:
+def _edges(members: Sequence[Member], declarations: dict[str, str]) -> Iterator[Edge]:
     sockets = [
-        (member["path"], socket, _Side(declarations[member["path"]], socket["channel"], socket["type"]))
+        (member["path"], socket, Side(declarations[member["path"]], socket["channel"], socket["type"]))
         for member in members
         for socket in member["sockets"]
     ]
     sides = {f"{path} {socket['channel']} {socket['index']}": side for path, socket, side in sockets}
-    fixed: dict[str, dict[_Side, None]] = {}
+    fixed: dict[str, dict[Side, None]] = {}
     for _, socket, side in sockets:
         if socket["bind"]:
             fixed.setdefault(socket["link"], {})[side] = None
@@ -74,18 +83,18 @@ def _edges(members: Sequence[Member], declarations: dict[str, str]) -> Iterator[
     for _, socket, side in sockets:
         others = [sides[peer] for peer in socket["peers"] if peer in sides]
         if socket["connect"]:
-            others += [each for each in fixed.get(socket["link"], ()) if each != side] or map(_Side, socket["connect"])
+            others += [each for each in fixed.get(socket["link"], ()) if each != side] or map(Side, socket["connect"])
         if socket["link"] not in called:
-            others += map(_Side, socket["bind"])
+            others += map(Side, socket["bind"])
         for other in dict.fromkeys(others):
-            yield _Edge(other, side) if _receives(socket, other) else _Edge(side, other)
+            yield Edge(other, side) if _receives(socket, other) else Edge(side, other)
 
 
-def _receives(socket: Socket, other: _Side) -> bool:
+def _receives(socket: Socket, other: Side) -> bool:
     return socket["type"] in _RECEIVES_FIRST or other.type in _SENDS_FIRST
 
 
-def _text(titles: dict[str, str], edges: list[_Edge]) -> Iterator[str]:
+def _text(titles: dict[str, str], edges: list[Edge]) -> Iterator[str]:
     for edge in edges:
         source, target = (titles.get(side.node, side.node) for side in edge)
         yield f"{source} {'->' if edge.one_way else '<->'} {target}: {edge.label}"
@@ -93,7 +102,7 @@ def _text(titles: dict[str, str], edges: list[_Edge]) -> Iterator[str]:
     yield from (title for name, title in titles.items() if name not in joined)
 
 
-def _dot(titles: dict[str, str], edges: list[_Edge]) -> Iterator[str]:
+def _dot(titles: dict[str, str], edges: list[Edge]) -> Iterator[str]:
     yield from ("digraph topology {", "  rankdir=LR;", "  node [shape=box];")
     for name, title in titles.items():
         yield f"  {_quoted(name)} [label={_quoted(title)}];"

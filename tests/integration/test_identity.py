@@ -11,7 +11,6 @@ from controlplane import Client, Refused
 from support.broker import wait_until
 
 IS_ROOT = os.geteuid() == 0
-SERVE_ALL = ("--run-as", "root") if IS_ROOT else ("--allow-user", "alice", "--allow-user", "bob")
 as_root = pytest.mark.skipif(not IS_ROOT, reason="needs root, to run tasks as another user")
 
 
@@ -21,7 +20,7 @@ def add_node(cluster, *flags, name="n1", **options):
 
 
 def test_users_act_only_on_their_own_jobs_and_admins_on_all(head, broker):
-    add_node(head, *SERVE_ALL)
+    add_node(head, *head.for_all)
     with Client(broker.account_url("alice")) as alice, Client(broker.account_url("bob")) as bob:
         job = alice.submit(["sh", "-c", "echo private; exec sleep 999"])
         head.wait_for_output(job, "private")
@@ -44,7 +43,7 @@ def test_users_act_only_on_their_own_jobs_and_admins_on_all(head, broker):
 
 def test_a_nodes_account_speaks_for_that_node_alone_and_gives_no_commands(head, broker):
     env = {"CPLANE_BROKER": broker.account_url("node.n1")}
-    add_node(head, *SERVE_ALL, env=env)
+    add_node(head, *head.for_all, env=env)
     head.start_agent("n2", env=env)
     wait_until(lambda: "may not speak for this node" in head.log("n2"), "the second agent to be turned away")
     assert [node.name for node in head.client.nodes()] == ["n1"]
@@ -53,7 +52,7 @@ def test_a_nodes_account_speaks_for_that_node_alone_and_gives_no_commands(head, 
 
 def test_no_broker_credential_reaches_a_task_a_keeper_or_a_log(head, broker):
     url = broker.account_url("alice")
-    add_node(head, *SERVE_ALL)
+    add_node(head, *head.for_all)
     environment = head.ok("run", "env", env={"CPLANE_BROKER": url, "MY_COPY": f"--broker={url}"})
     assert "CPLANE_RANK=0" in environment
     for text in (environment, str(head.keeper("n1").environ()), head.log("n1"), head.log("manager")):

@@ -3,8 +3,6 @@
 import json
 import re
 import socket
-import urllib.error
-import urllib.request
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -15,18 +13,12 @@ from controlplane.errors import UsageError
 from support import topologies
 from support.broker import wait_until
 from support.cluster import Cluster
-
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+from support.web import fetch
 
 
 def get(cluster, daemon, path):
     site = wait_until(lambda: re.search(r"(http://127\.0\.0\.1:\d+)/metrics", cluster.log(daemon)), "the URL", 30)[1]
-    try:
-        with _DIRECT.open(site + path, timeout=20) as response:
-            return response.status, response.read().decode()
-    except urllib.error.HTTPError as error:
-        with error:
-            return error.code, error.read().decode()
+    return fetch(site + path)
 
 
 def scrape(cluster, daemon):

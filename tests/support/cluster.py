@@ -34,6 +34,7 @@ class Cluster:
     """With no broker and nothing started: the first command starts the embedded cluster."""
 
     as_self = ("--run-as", "root") if os.geteuid() == 0 else ()
+    for_all = as_self or ("--allow-user", "alice", "--allow-user", "bob")
 
     def __init__(self, home, broker=None):
         self.home = Path(home)
