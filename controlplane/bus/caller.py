@@ -50,15 +50,15 @@ class Caller:
         finally:
             del self._listeners[request_id]
 
-    async def call(self, request: dict[str, Any], seconds: float) -> Any:
-        """Repeat it until it is answered, or `seconds` have passed."""
+    async def call(self, request: dict[str, Any], seconds: float, hold: float = 0.0) -> Any:
+        """Repeat it until it is answered, or `seconds` have passed. Its receiver may `hold` it for that long."""
         replies: asyncio.Queue[Any] = asyncio.Queue()
         until, pause = self._loop.time() + seconds, _PAUSE_SECONDS
         with self.listening(replies.put_nowait, request.get("id")) as send:
             while (left := until - self._loop.time()) > 0:
                 send(request)
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(min(left, request.get("hold", 0) + _ANSWER_SECONDS)):
+                    async with asyncio.timeout(min(left, hold + _ANSWER_SECONDS)):
                         reply = await replies.get()
                     if "code" not in reply:
                         return reply

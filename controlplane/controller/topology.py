@@ -81,7 +81,8 @@ class Topology:
 
         async def ask_node(node: str, group: list[int]) -> Any:
             try:
-                reply = await self.caller.call({**self.addressed(request, node), "devices": group}, seconds)
+                addressed = {**self.addressed(request, node), "devices": group}
+                reply = await self.caller.call(addressed, seconds, request.get("hold", 0))
             except Silence:
                 self.silent.add(node)
                 self.states.update(dict.fromkeys(group, UNDEFINED))

@@ -119,7 +119,7 @@ class Standby:
         self._log.info("copying the leader's store")
         with Download(os.path.join(self._seat.folder, "incoming.db")) as download:
             while request := download.request():
-                download.take(await self._caller.call({**request, "hold": 1}, _CHUNK_SECONDS))
+                download.take(await self._caller.call(request, _CHUNK_SECONDS, hold=1))
             try:
                 await in_thread(self._install, download.path)
             finally:

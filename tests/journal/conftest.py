@@ -7,6 +7,10 @@ from controlplane.journal.seat import open_seat
 from support.simulated import Network
 
 
+async def _inline(work, *arguments):
+    return work(*arguments)
+
+
 @pytest.fixture(params=["memory", "rabbit"])
 def network(request):
     return Network.for_test(request, request.param)
@@ -17,6 +21,7 @@ def new_seat(tmp_path, monkeypatch):
     for module, name in ((election, "_ANSWER_SECONDS"), (standby, "_STUCK_SECONDS")):
         monkeypatch.setattr(module, name, 0.3)
     monkeypatch.setattr(writer, "LAG_SECONDS", 1.0)
+    monkeypatch.setattr(standby, "in_thread", _inline)  # Tests poll a store, which its manager leaves alone meanwhile.
     seats = []
 
     def make(name):

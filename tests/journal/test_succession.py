@@ -35,7 +35,7 @@ async def pair(network, seat, other):
     try:
         await managers[0].leading.wait()
         tasks.append(asyncio.ensure_future(managers[1].run()))
-        await until(lambda: members(other) == ["first", "second"])
+        await until(lambda: (tasks[1].done() and tasks[1].result()) or members(other) == ["first", "second"])
         yield *tasks, await Caller.on(network)
     finally:
         for task in reversed(tasks):

@@ -83,9 +83,15 @@ class FaultyBroker:
                 self.stream.pop()
 
     def expire(self, count):
-        """Retention goes by size, so it never takes the newest messages, or the last entry of the newest leader."""
-        epochs = [wire.decode(body)["events"][0].get("epoch", 0) for body in self.stream]
-        newest = max(range(len(epochs)), key=lambda at: (epochs[at], at), default=0)
+        """Retention goes by size, so it never takes the newest messages, or the last entry that is not void."""
+        valid, term = [(0, 0)], None
+        for at, body in enumerate(self.stream):
+            (event,) = wire.decode(body)["events"]
+            if event["type"] == "journal.marker":
+                term = event["term"]
+            elif term in (None, event["term"]):
+                valid.append((event["epoch"], at))
+        _, newest = max(valid)
         count = max(0, min(count, newest, len(self.stream) - 4))
         self.first_offset += count
         del self.stream[:count]

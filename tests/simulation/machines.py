@@ -270,12 +270,12 @@ class User(Machine):
         finally:
             self._connected.clear()
 
-    async def ask(self, request):
+    async def ask(self, request, hold=0):
         request_id = os.urandom(8).hex()
         while True:
             await self._connected.wait()
             with contextlib.suppress(Silence):
                 try:
-                    return await self._caller.call({**request, "id": request_id}, 1 + request.get("hold", 0))
+                    return await self._caller.call({**request, "id": request_id}, 1 + hold, hold)
                 except Refused as refusal:
                     return {"code": refusal.code}

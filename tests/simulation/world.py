@@ -128,7 +128,7 @@ class World:
             self._cancelled.add(name)
             await self.user.ask({"type": "job.cancel", "job": job})
         while "job" in reply and (reply["type"] != "reply.job" or reply["job"]["ended"] is None):
-            reply = await self.user.ask({"type": "job.wait", "job": job, "hold": 4})
+            reply = await self.user.ask({"type": "job.wait", "job": job}, hold=4)
         if "job" not in reply:
             self.fail(f"promise 6 is broken: the waiter of {name} got {reply}")
         self.promises.ends_seen[name] = reply.get("job")
