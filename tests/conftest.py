@@ -26,7 +26,10 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow_fault: runs only with --all-faults")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:  # With -n, a file's tests share its cluster, and tests of MPI look at all of /dev/shm.
+        item.add_marker(pytest.mark.xdist_group("mpi" if "build" in item.fixturenames else item.path.stem))
     if not config.getoption("--all-faults"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow_fault")])
         items[:] = [item for item in items if not item.get_closest_marker("slow_fault")]

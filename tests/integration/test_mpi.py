@@ -27,7 +27,8 @@ def leaving_nothing():
 
     before = entries()
     yield
-    assert not [path for path in entries() - before if any(word in path for word in ("mpi", "pmix", "cplane", "shm/"))]
+    new = [path for path in entries() - before if any(word in path for word in ("mpi", "pmix", "cplane", "shm/"))]
+    wait_until(lambda: not any(map(os.path.lexists, new)), f"{new} to go, if they are another test's", 60)
 
 
 @pytest.mark.parametrize("nodes", [1, 2])

@@ -1,6 +1,7 @@
 """Reading TOML, DDS XML and FairMQ JSON."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from controlplane.topology.files import load
 from controlplane.topology.source import MAX_FILE_BYTES
 from controlplane_schemas import limits
 
-SHARED = Path(__file__).resolve().parents[3] / "shared" / "data" / "topologies"
+EXAMPLES = Path(os.environ.get("CPLANE_TEST_TOPOLOGIES", ""))
 
 TOML = """
 [devices.source]
@@ -223,7 +224,7 @@ def test_each_address_of_a_channel_config_is_a_sub_channel(read):
     assert [socket["bind"] for socket in by_path(read(text))["a"]["sockets"]] == [["ipc://a"], ["ipc://b"]]
 
 
-@pytest.mark.skipif(not SHARED.is_dir(), reason="the FairMQ and ODC examples are not in ../shared/data/topologies")
+@pytest.mark.skipif(not EXAMPLES.name, reason="set CPLANE_TEST_TOPOLOGIES to a folder of FairMQ's and ODC's examples")
 @pytest.mark.parametrize(
     ("name", "count"),
     [
@@ -238,7 +239,7 @@ def test_each_address_of_a_channel_config_is_a_sub_channel(read):
     ],
 )
 def test_the_examples_of_fairmq_and_odc_load(name, count):
-    definition = load(str(SHARED / name), {"ODC_VAR_EXAMPLE_N": "4"}).definition
+    definition = load(str(EXAMPLES / name), {"ODC_VAR_EXAMPLE_N": "4"}).definition
     sent = json.dumps(definition)
     assert len(sent) < limits.MAX_COMMAND_BYTES / 10
     assert len(expand(json.loads(sent))) == count
