@@ -40,7 +40,7 @@ def main(folder: str, *shape: str) -> None:
     try:
         run_daemon(serve())
     except ControlPlaneError as error:
-        _answer(str(error))
+        os.write(1, str(error).encode())  # The client waits for this process's end, which frees the store for a remedy.
 
 
 if __name__ == "__main__":
