@@ -7,6 +7,8 @@ import pytest
 
 from controlplane.bus.line import LineDown
 from controlplane.client import session as sessions
+from controlplane.client.results import Job
+from controlplane.client.waiting import wait_for
 from controlplane.errors import Refused, Unreachable
 
 ALARM = {"code": "unavailable", "message": "the broker has an alarm (low on disk)"}
@@ -122,3 +124,15 @@ def test_a_lost_line_is_opened_again_after_growing_and_uneven_pauses(connect, er
     assert session.call({"type": "job.submit"})["job"] == 1
     pauses = [round(later - earlier, 6) for earlier, later in itertools.pairwise(tries[1:])]
     assert pauses[0] < 0.05 < 0.25 <= min(pauses[6:]) < max(pauses[6:]) <= 0.5
+
+
+def test_a_waiter_outlasts_leaders_that_each_go_before_a_held_question_is_answered(connect):
+    def answer(line, request):
+        is_over = line.now > 1100
+        if is_over or not request["hold"]:
+            return {"job": {**dict.fromkeys([*Job._fields, "index"]), "ended": line.now if is_over else None}}
+        return None
+
+    session, _ = connect(answer)
+    (job,) = wait_for(session, [{"job": 1}], known=False)
+    assert job.ended > 1100
