@@ -86,7 +86,11 @@ def duration(seconds: float) -> str:
 
 
 def size(mib: int) -> str:
-    return f"{mib} MiB" if (mib < 10240 and mib % 1024) or not mib else f"{mib / 1024:.4g} GiB"
+    return (
+        f"{mib} MiB"
+        if (mib < 10240 and mib % 1024) or not mib
+        else f"{round(mib / 1024, 2 if mib < 102400 else 0):,.10g} GiB"
+    )
 
 
 def tally(counts: Mapping[str, int]) -> str:

@@ -1,8 +1,12 @@
+from functools import partial
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from marshmallow import Schema, ValidationError
 
 from controlplane_schemas import routes, wire
+from controlplane_schemas.events.nodes import PartReport
 from controlplane_schemas.validation import declarations, request_id, schema_for, validated
 from controlplane_schemas.wire import InvalidEvent
 from support.simulated import job_spec
@@ -113,15 +117,15 @@ def test_only_a_well_formed_id_is_echoed(given_id, found):
     assert request_id({"id": given_id}) == found
 
 
-@pytest.mark.parametrize("odd", [{"launch": True}, {"launch": -1}, {"state": "gone"}, {"elapsed": 1, "new": 1}, {}])
-def test_a_long_list_is_judged_as_a_short_one_is(odd):
-    def verdict(count):
-        good = {"launch": 1, "state": "ended", "elapsed": 1.0}
-        reports = [good] * count + [{**good, **odd} if odd else {"state": "ended"}]
-        event = {"type": "node.report", "node": "n", "session": "s", "seq": 1, "applied": 0, "reports": reports}
+@given(st.data())
+def test_the_short_cut_gives_marshmallows_own_verdict(data):
+    def verdict(load, event):
         try:
-            return repr(validated(event, routes.REPORTS)["reports"][-1])
-        except InvalidEvent as fault:
-            return str(fault).replace(f"reports.{count}.", "")
+            return load(event)
+        except ValidationError as error:
+            return error.messages
 
-    assert verdict(50) == verdict(1)
+    schema = schema_for(PartReport)
+    odd = data.draw(st.dictionaries(st.sampled_from([*schema.fields, "newer"]), json_values, max_size=2))
+    for event in ({"launch": 1, "state": "ended", "elapsed": 1.0, **odd}, {"launch": True, "state": "ended"}, odd):
+        assert verdict(schema.load, event) == verdict(partial(Schema.load, schema), event)
