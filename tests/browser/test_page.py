@@ -70,7 +70,7 @@ def test_a_failed_device_turns_red_with_its_reason(cluster, page, tmp_path):
     expect(page.locator(".box.good")).to_have_count(3)
     expect(page.locator(".edge")).to_have_count(2)
     topology.set({"delay": "<b>soon</b>"}, select="worker_1")
-    expect(page.locator(".box.bad .title")).to_have_text("worker")
+    expect(page.locator(".box.bad .title")).to_have_text("worker ×2")  # noqa: RUF001
     expect(page.locator(".device.bad")).to_have_css("fill", RED)
     expect(page.locator(".faults")).to_contain_text(re.compile("worker_1 on node.*ValueError.*<b>soon</b>", re.DOTALL))
     expect(page.locator("#problems")).to_contain_text("worker_1")

@@ -32,7 +32,7 @@ function row(job) {
     h("td", {}, badge(job.state)),
     h("td", {}, number(tasks)),
     h("td", {}, since == null ? "" : duration((job.ended ?? now()) - since)),
-    h("td", { class: "why" }, progress || why(job) || where(job)));
+    h("td", { class: "why" }, progress ? [progress, job.message && `; ${job.message}`] : why(job) || where(job)));
 }
 
 export function list({ jobs, next }) {
@@ -72,7 +72,7 @@ export function detail(panel) {
     User: job.owner,
     Attempt: job.attempt > 1 && job.attempt,
     Nodes: where(job),
-    Used: panel.cpu_seconds != null && `${duration(panel.cpu_seconds)} of CPU, at most ${size(panel.peak_mib ?? 0)}`,
+    Used: panel.cpu_seconds != null && `${duration(panel.cpu_seconds)} of CPU${panel.peak_mib ? `, at most ${size(panel.peak_mib)}` : ""}`,
     "Last stderr": panel.stderr_tail && h("pre", {}, panel.stderr_tail),
   };
   return [

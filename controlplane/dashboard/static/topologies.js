@@ -23,6 +23,7 @@ function place(boxes) {
 
 function drawBox({ name, state, counts, cells, x, y, height }) {
   const count = sum(counts);
+  const title = count > 1 ? `${name} ×${number(count)}` : name;
   const cell = (device, at) =>
     svg("rect",
       {
@@ -37,8 +38,8 @@ function drawBox({ name, state, counts, cells, x, y, height }) {
   return svg("g", { class: `box ${tone(state)}`, transform: `translate(${x} ${y})` },
     svg("title", {}, `${name}: ${tally(counts) || "outside the topology"}`),
     svg("rect", { class: "frame", width: WIDTH, height, rx: 6 }),
-    svg("text", { class: "title", x: PADDING, y: 20 }, shortened(name, LETTERS)),
-    svg("text", { x: PADDING, y: 37 }, state ? `${state}${count > 1 ? ` · ${number(count)}` : ""}` : "outside"),
+    svg("text", { class: "title", x: PADDING, y: 20 }, shortened(title, LETTERS)),
+    svg("text", { x: PADDING, y: 37 }, count > 1 && counts.ERROR ? `${number(counts.ERROR)} in ERROR` : (state ?? "outside")),
     cells.map(cell));
 }
 
