@@ -45,7 +45,7 @@ class Sink(Tally):
 
     def numbers(self):
         while True:
-            number, _ = self.channels["cooked"].receive_parts()
+            number, *_ = self.channels["cooked"].receive_parts()
             yield int(number)
 
 

@@ -39,6 +39,8 @@ def wait(words: list[str]) -> int:
         ended = wait_with_progress(client.session, client.settings, [*map(target, flags.jobs)], known=False)
         while flags.all and (live := client.jobs(own=True)):
             ended += wait_with_progress(client.session, client.settings, [target(job.id) for job in live], known=True)
+    if not ended:
+        say("you have no job that is pending or running; for those that have ended, see `cplane jobs --all`")
     if flags.json:
         print_json_list(map(job_json, ended))
     failed = [job for job in ended if job.state != "completed"]
@@ -55,7 +57,8 @@ def elapsed(job: Job) -> str:
 def _row(job: Job) -> list[object]:
     more = len(job.nodes) - _NODES_SHOWN
     nodes = ",".join(job.nodes[:_NODES_SHOWN]) + (f",+{more}" if more > 0 else "")
-    note = tally(job.elements) if job.elements and job.state != "pending" else job.message
+    counts = tally(job.elements) if job.elements and job.state != "pending" else ""
+    note = "; ".join(filter(None, (counts, job.message)))
     name = job.name if len(job.name) <= _LONGEST_NAME else job.name[: _LONGEST_NAME - 3] + "..."
     return [job.id, name, job.owner, job.state, job.ntasks, elapsed(job), nodes or "-", note]
 

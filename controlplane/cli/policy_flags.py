@@ -6,7 +6,7 @@ import re
 from controlplane.cli.parsing import Parser, checked, count
 from controlplane.errors import UsageError
 from controlplane.manager.policy import ADMINS_ONLY, STOCK_CLASSES, Policy
-from controlplane.scheduling.scheduler import JobClass
+from controlplane.scheduling.scheduler import DEFAULT_POLICY, POLICIES, JobClass
 from controlplane_schemas.limits import MAX_INTEGER
 from controlplane_schemas.units import one_of, parse_size, parse_time, whole_number
 
@@ -19,7 +19,7 @@ def add_policy_flags(parser: Parser) -> None:
     add, size, time = parser.add_argument, checked(parse_size), checked(parse_time)
     add("--admin", action="append", default=[], metavar="USER", help="may act on all jobs; may be repeated")
     add("--gateway-account", action="append", default=[], metavar="NAME", help="an account that may act for users")
-    add("--policy", type=checked(one_of("fairshare", "easy", "fcfs")), help="fairshare (the default), easy or fcfs")
+    add("--policy", type=checked(one_of(*POLICIES)), help=f"{', '.join(POLICIES)} (default: {DEFAULT_POLICY})")
     add("--class", action="append", default=[], dest="classes", metavar="CLASS", help=f"add or change: {_CLASS_FORM}")
     add("--share-quantum", type=size, metavar="SIZE", help="memory is given out in multiples of this (256M)")
     add("--default-mem-per-cpu", type=size, metavar="SIZE", help="for jobs that ask for none (default: no limit)")

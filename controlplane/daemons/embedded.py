@@ -11,7 +11,7 @@ from typing import Any
 from controlplane.bus.memory import MemoryBroker
 from controlplane.client.embedded import SOCKET
 from controlplane.controller.service import Controller
-from controlplane.daemons.running import default_node_name, on_stop_signal
+from controlplane.daemons.running import answering_health, default_node_name, on_stop_signal
 from controlplane.errors import ControlPlaneError
 from controlplane.gateway.service import Gateway, user_name
 from controlplane.journal.seat import open_seat
@@ -97,8 +97,10 @@ class EmbeddedCluster:
         controller_task = asyncio.create_task(controller.run())
         everything = [manager, *agent_tasks, gateway_task, controller_task]
         await self._unless_failed(everything, gateway.connected.wait())
-        on_ready()
-        await self._unless_failed(everything, first_of(self._stop_asked.wait(), self._idle()))
+        await self._unless_failed(everything, controller.leading.wait())
+        async with answering_health("embedded", [self._manager, controller, gateway, *agents]):
+            on_ready()
+            await self._unless_failed(everything, first_of(self._stop_asked.wait(), self._idle()))
         if os.fstat(socket_file).st_nlink:  # Else the folder was removed, and the socket there is a successor's.
             os.unlink(address)
         farewell = None

@@ -72,7 +72,7 @@ def _serving_metrics(endpoint: Endpoint | None, components: list[Component]) -> 
 
 
 @contextlib.asynccontextmanager
-async def _answering_health(daemon: str, components: list[Component]) -> AsyncIterator[None]:
+async def answering_health(daemon: str, components: list[Component]) -> AsyncIterator[None]:
     """Its socket stays if the daemon is killed, which is how `cplane health` knows."""
 
     def answer(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -105,7 +105,7 @@ async def run_together(
     if on_sigterm:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, on_sigterm)
     with _serving_metrics(metrics, members):
-        async with _answering_health(daemon, members):
+        async with answering_health(daemon, members):
             tasks = [asyncio.create_task(component.run()) for component in members]
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             stop_all()

@@ -15,7 +15,7 @@ try:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 except ImportError:
-    raise UsageError("plots need matplotlib; install it with `pip install 'controlplane[plot]'`") from None
+    raise UsageError("plots need matplotlib; in the clone, run `pip install '.[plot]'`") from None
 
 _MOST_JOBS_LABELLED = 60
 _LONGEST_LABEL = 12

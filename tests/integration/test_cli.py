@@ -81,3 +81,10 @@ def test_output_that_cannot_be_written_is_an_error_and_stays_readable(fresh):
     assert done.returncode == 1
     assert "No space left on device" in done.stderr
     assert fresh.ok("logs", 1) == "precious\n"
+
+
+def test_a_sweep_that_fails_at_once_is_not_passed_over_in_silence(fresh, tmp_path):
+    job = fresh.submit("--array", "1-2", "-o", tmp_path / "missing" / "%a", "true")
+    fresh.client.wait(job)
+    assert "see `cplane jobs --all`" in fresh.cplane("wait", "--all").stderr
+    assert "2 failed; 1_" in (listing := fresh.ok("jobs", "--all")) and "No such file or directory" in listing
