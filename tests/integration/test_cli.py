@@ -87,4 +87,4 @@ def test_a_sweep_that_fails_at_once_is_not_passed_over_in_silence(fresh, tmp_pat
     job = fresh.submit("--array", "1-2", "-o", tmp_path / "missing" / "%a", "true")
     fresh.client.wait(job)
     assert "see `cplane jobs --all`" in fresh.cplane("wait", "--all").stderr
-    assert "2 failed; 1_" in (listing := fresh.ok("jobs", "--all")) and "No such file or directory" in listing
+    assert "2 failed; 1_" in (listing := fresh.ok("jobs", "--all")) and "missing does not exist" in listing
