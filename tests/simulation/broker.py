@@ -17,7 +17,7 @@ class FaultyBroker:
         self.world, self.context = world, contextvars.Context()
         self.is_up, self.mishap_rate = True, 0.0
         self.buses, self.holders, self.bindings, self.readers = [], {}, [], []
-        self.stream, self.first_offset = [], 0
+        self.stream, self.first_offset, self._synced = [], 0, None
         self.delayed, self._routes = [], {}
 
     async def connect(self, process, account):
@@ -79,7 +79,7 @@ class FaultyBroker:
     def lose_tail(self, most):
         """It stops at a change of the roster: losing that is outside the promises."""
         for _ in range(most):
-            if self.stream and b'["roster"]' not in self.stream[-1]:
+            if self.stream and b'["roster"]' not in self.stream[-1] and self.stream[-1] is not self._synced:
                 self.stream.pop()
 
     def expire(self, count):
@@ -93,6 +93,8 @@ class FaultyBroker:
                 valid.append((event["epoch"], at))
         _, newest = max(valid)
         count = max(0, min(count, newest, len(self.stream) - 4))
+        if count:  # What it keeps is far more than a crash can lose.
+            self._synced = self.stream[newest]
         self.first_offset += count
         del self.stream[:count]
 
