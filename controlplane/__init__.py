@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from controlplane.client.results import Completed as Completed
     from controlplane.client.results import Job as Job
     from controlplane.client.results import JobDetail as JobDetail
+    from controlplane.client.results import JobStep as JobStep
     from controlplane.client.results import Node as Node
     from controlplane.client.results import Output as Output
     from controlplane.client.results import Reservation as Reservation
@@ -53,7 +54,7 @@ _NAMES = {
     "controlplane_agents.rank.peers": "Peer Step",
     "controlplane_agents.rank.rank": "Message Rank bootstrap",
     "controlplane.client.client": "Client",
-    "controlplane.client.results": "ClusterEvent Completed Job JobDetail Node Output Reservation Status",
+    "controlplane.client.results": "ClusterEvent Completed Job JobDetail JobStep Node Output Reservation Status",
     "controlplane.errors": "ControlPlaneError Refused Unreachable UsageError",
     "controlplane.scheduling.model": "JobClass",
     "controlplane.workloads.additions": "add_to_replay",

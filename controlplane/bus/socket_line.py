@@ -28,7 +28,8 @@ class SocketLine:
         self._socket.settimeout(_SEND_SECONDS)
 
     def _down(self, cause: object) -> LineDown:
-        return LineDown(f"cannot reach the gateway at {self._path}: {cause}")
+        far_end = "the keeper of this job" if self._path.startswith("\0") else f"the gateway at {self._path}"
+        return LineDown(f"cannot reach {far_end}: {cause}")
 
     def fileno(self) -> int:
         return self._socket.fileno()

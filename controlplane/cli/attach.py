@@ -14,9 +14,10 @@ from controlplane.client.sender import InputSender
 from controlplane.client.session import Call, Session
 from controlplane.errors import Refused
 from controlplane_agents.runtime.lines import Lines, StepNamer
-from controlplane_schemas.causes import CLUSTER_FAULT
+from controlplane_schemas import causes
 
 if TYPE_CHECKING:
+    from controlplane.cli.interactive import Interactive
     from controlplane.cli.progress import BelowOutput
 
 _QUIET_REASONS = ("running", "fence", "queued", "ending")
@@ -26,9 +27,7 @@ _LAST_ANSWER_SECONDS = 1.0
 
 def outcome(job: Job) -> int:
     if job.state != "completed":
-        verb = {"timeout": "timed out", "failed": "failed"}.get(job.state, f"was {job.state}")
-        detail = job.message.removeprefix(job.state)
-        say(f"job {job.label} {verb}{detail if detail != job.message or not detail else f': {detail}'}")
+        say(causes.outcome(f"job {job.label}", job.state, job.message))
     return job.exit_code or 0
 
 
@@ -40,6 +39,8 @@ class Viewer:
         self._name_step = name_step
         self.wake, self.waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.writer = Writer(self.waker)
+        self.terminal: Interactive | None = None
+        self.only_step: int | None = None
         self._label = label
         self._lines: Lines | None = None
         self._progress: BelowOutput | None = None
@@ -59,7 +60,7 @@ class Viewer:
         if job is None:
             return
         if self._lines is None:
-            alone = job.ntasks == 1 and job.elements is None
+            alone = (job.ntasks == 1 and job.elements is None) or self.terminal is not None
             if job.elements and follower.follows and is_capable(2):
                 from controlplane.cli import progress
 
@@ -71,7 +72,8 @@ class Viewer:
             if not follower.follows and output.element != self._element:
                 self._element = output.element
                 self._lines.flush()
-            self._lines.feed(output, now)
+            if self.only_step in (None, output.step):
+                self._lines.feed(self.terminal.shown(output) if self.terminal else output, now)
         if not had_room:
             self._lines.postpone(now)
         self._lines.flush(None if follower.done else now)
@@ -103,20 +105,36 @@ class Attachment:
         job_id = self._accepted(submission)
         if job_id is None:
             return 128 + self._signals[0]
-        viewer = self._viewer
+        viewer, spec = self._viewer, submission.request["spec"]
         follower = Follower(self._session, job_id, None, follow=True, attached=True)
-        sender = InputSender(self._session, follower) if submission.request["spec"]["stdin"] else None
+        if "terminal" in spec:
+            from controlplane.cli.interactive import Interactive
+
+            viewer.terminal = Interactive(lambda: self._signals.append(signal.SIGHUP))
+        try:
+            is_over = self._follow(job_id, follower, InputSender(self._session, follower) if spec["stdin"] else None)
+        finally:
+            if viewer.terminal:
+                viewer.terminal.leave()
+        return self._exit_code(follower) if is_over else 128 + self._signals[0]
+
+    def _follow(self, job_id: int, follower: Follower, sender: InputSender | None) -> bool:
+        viewer, terminal = self._viewer, self._viewer.terminal
         while not viewer.finished(follower):
             if not self._react(job_id, follower.job):
-                return 128 + self._signals[0]
+                return False
             reading = sender and sender.room and follower.first_rank and in_foreground(0)
             ready = viewer.wait(*([0] if reading else ()))
             if sender and reading and 0 in ready:
-                _read_input(sender)
+                typed = _read_input(sender)
+                if terminal:
+                    terminal.watch_keys(typed)
             viewer.show(follower)
+            if sender and terminal and follower.first_rank:
+                terminal.follow(sender)
             if sender:
                 sender.advance()
-        return self._exit_code(follower)
+        return True
 
     def _accepted(self, call: Call) -> int | None:
         give_up = float("inf")
@@ -163,14 +181,16 @@ class Attachment:
         code = outcome(follower.job)
         for gap in follower.gaps:
             say(str(gap))
-        return code or (CLUSTER_FAULT if follower.gaps else 0)
+        return code or (causes.CLUSTER_FAULT if follower.gaps else 0)
 
 
-def _read_input(sender: InputSender) -> None:
+def _read_input(sender: InputSender) -> bytes:
+    data = b""
     try:
-        sender.add(os.read(0, sender.room))
+        sender.add(data := os.read(0, sender.room))
     except OSError as error:
         if error.errno != errno.EAGAIN and in_foreground(0):
             if error.errno not in (errno.EBADF, errno.EIO):
                 say(f"cannot read the input: {error.strerror}")
             sender.add(b"")
+    return data

@@ -1,31 +1,13 @@
-"""The flags that describe a job."""
+"""Reads a job from a command line, and prints the help for that."""
 
 from collections.abc import Iterable, Sequence
-from typing import NoReturn, cast
+from typing import NoReturn
 
-from controlplane.client.spec import JobOptions
-from controlplane_schemas import limits
+from controlplane.client.spec import JobOptions, job_options
+from controlplane_schemas.flags import JOB_FLAGS as JOB_FLAGS
 from controlplane_schemas.flags import LABEL as LABEL
-from controlplane_schemas.flags import TASK_FLAGS, FlagReader, Given
 from controlplane_schemas.flags import Flag as Flag
-from controlplane_schemas.units import whole_number
-
-JOB_FLAGS = (
-    *TASK_FLAGS,
-    Flag("-C --constraint LABELS", "only nodes with these labels: ssd, gpu=a100, a&b, a|b"),
-    Flag("-a --array LIST", "one independent element for each index: 1-1000, 1-9:2, 1-1000%50"),
-    Flag("--each-line FILE", "an array with one element for each line, which it gets in CPLANE_LINE"),
-    Flag("-d --dependency WHEN:ID", "start only afterok, afternotok or afterany those jobs"),
-    Flag("--retries N", "run again up to N times if it fails or is lost", whole_number(limits.MAX_RETRIES, 0)),
-    Flag("--service", "restart it whenever it ends, until it is cancelled"),
-    Flag("-H --hold", "do not start until `cplane release`"),
-    Flag("--class NAME", "its scheduling class (default: normal)", key="job_class"),
-    Flag("--reservation NAME", "run on the nodes of this reservation"),
-)
-
-
-def job_options(given: Given) -> JobOptions:
-    return cast(JobOptions, {key: value for key, value in given.items() if key in JobOptions.__optional_keys__})
+from controlplane_schemas.flags import FlagReader, Given
 
 
 class JobParser(FlagReader):

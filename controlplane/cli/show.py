@@ -2,13 +2,15 @@
 
 import itertools
 import shlex
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from controlplane.cli.jobs import elapsed, job_json
 from controlplane.cli.parsing import Parser, client_for
 from controlplane.cli.terminal import clock, duration, print_json, print_table, printable, size, tally
-from controlplane.client.results import JobDetail, Task
+from controlplane.client.results import JobDetail, JobStep, Task
+from controlplane_agents.steps.hostlists import nodelist
 from controlplane_schemas.names import job_label
 
 _AS_GIVEN = {
@@ -28,7 +30,10 @@ _Facts = Iterator[tuple[str, object]]
 
 
 def _request(spec: dict[str, Any]) -> _Facts:
-    yield from (("command", shlex.join(program["argv"])) for program in spec.get("programs", ()))
+    yield from (
+        ("script" if "batch" in spec else "command", shlex.join(program["argv"]))
+        for program in spec.get("programs", ())
+    )
     yield from ((label, spec[name]) for name, label in _AS_GIVEN.items() if name in spec)
     if limit := spec.get("memory_limit"):
         asked = spec[f"memory_per_{limit['per']}"]
@@ -74,6 +79,12 @@ def _task_rows(tasks: list[Task]) -> Iterator[tuple[object, ...]]:
         yield step, f"{ranks[0]}-{ranks[-1]}" if ranks[1:] else ranks[0], node, "-" if code is None else code
 
 
+def _step_row(step: JobStep) -> tuple[object, ...]:
+    took = "-" if step.started is None else duration((step.ended or time.time()) - step.started)
+    code, command = "-" if step.exit_code is None else step.exit_code, shlex.join(step.command or [step.name])
+    return step.step, step.state, code, step.ntasks, took, nodelist(step.nodes) or "-", command
+
+
 def show(words: list[str]) -> int:
     parser = Parser("show", "Say what a job is, what it waits for, or why it ended.")
     parser.add_argument("job", metavar="ID")
@@ -83,10 +94,14 @@ def show(words: list[str]) -> int:
         detail = client.show(flags.job)
     if flags.json:
         rest = {name: value for name, value in detail._asdict().items() if name != "job"}
-        print_json({**job_json(detail.job), **rest, "tasks": [task._asdict() for task in detail.tasks]})
+        lists = {name: [each._asdict() for each in rest[name]] for name in ("tasks", "steps")}
+        print_json({**job_json(detail.job), **rest, **lists})
         return 0
     print_table((), _facts(detail))
-    if len(detail.tasks) > 1:
+    if detail.steps:
+        print()
+        print_table(("STEP", "STATE", "EXIT", "TASKS", "TIME", "NODES", "COMMAND"), map(_step_row, detail.steps))
+    elif len(detail.tasks) > 1:
         print()
         print_table(("STEP", "RANKS", "NODE", "EXIT"), _task_rows(detail.tasks))
     if detail.stderr_tail:

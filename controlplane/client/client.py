@@ -18,6 +18,7 @@ from controlplane.client.results import (
     Completed,
     Job,
     JobDetail,
+    JobStep,
     Node,
     Output,
     Reservation,
@@ -27,7 +28,7 @@ from controlplane.client.results import (
 )
 from controlplane.client.sender import InputSender
 from controlplane.client.session import FOREVER, Session
-from controlplane.client.spec import Command, JobOptions, Origin, submission
+from controlplane.client.spec import Command, JobOptions, Origin, StrPath, check_options, submission
 from controlplane.client.waiting import wait_for
 from controlplane.errors import ControlPlaneError, UsageError
 from controlplane_agents.runtime.lines import Lines
@@ -118,6 +119,15 @@ class Client:
         """The job's id, once the job is durable."""
         return int(self.session.call(submission(command, options, Origin(self.settings)))["job"])
 
+    def batch(self, script: StrPath, *arguments: StrPath, **options: Unpack[JobOptions]) -> int:
+        """Submit a Slurm batch script. The options win over its directives."""
+        from controlplane.client.batch import batch_submission, load_script, settled_flags
+
+        check_options(options)
+        loaded = load_script(script)
+        given = settled_flags(loaded, _given(**options), self._notify)
+        return int(self.session.call(batch_submission(loaded, arguments, given, Origin(self.settings)))["job"])
+
     def submit_many(self, commands: Iterable[Command], **options: Unpack[JobOptions]) -> list[int]:
         """One job for each command, many at a time. After an error, its `submitted` lists the ids that were given."""
         origin = Origin(self.settings)
@@ -200,6 +210,7 @@ class Client:
             for rank, code in zip(group["ranks"], group["exit_codes"], strict=True)
         ]
         reply.update(job=build(Job, reply["job"]), tasks=sorted(tasks, key=lambda task: task[:2]))
+        reply["steps"] = [build(JobStep, view) for view in reply["steps"]]
         return JobDetail._make(reply[name] for name in JobDetail._fields)
 
     def cancel(self, job: JobId, signal: int | str = "TERM") -> None:

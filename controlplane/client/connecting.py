@@ -8,7 +8,6 @@ from controlplane.bus.line import Line
 from controlplane.bus.socket_line import SocketLine
 from controlplane.client import embedded
 from controlplane.client.session import Session
-from controlplane.errors import UsageError
 from controlplane.settings import Settings
 
 
@@ -24,7 +23,9 @@ def as_onlooker(settings: Settings) -> Settings:
 
 def _opener(broker: str | None, notify: Callable[[str], None]) -> Callable[[], Line]:
     if broker is None and "CPLANE_TASK" in os.environ:
-        raise UsageError("inside a job, name the cluster with --broker: a job never starts an embedded cluster")
+        from controlplane_schemas.names import relay_address
+
+        return partial(SocketLine, relay_address(os.environ["CPLANE_TASK"].partition(".")[0]))
     if broker is None:
         return partial(embedded.connect_or_start, notify)
     if broker.startswith("unix:"):

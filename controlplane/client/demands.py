@@ -10,17 +10,22 @@ from controlplane_schemas import limits
 from controlplane_schemas.units import parse_job_id, parse_size
 
 _CONDITIONS = ("afterok", "afternotok", "afterany")
+_SINGLETON = "singleton"
 
 
 def parse_dependencies(text: str) -> list[dict[str, Any]]:
     """`afterok:1:2,afterany:3_4`. As in Slurm, an id alone means afterany."""
     found = []
     for item in text.lower().split(","):
+        if item.strip() == _SINGLETON:
+            continue
         when, *jobs = map(str.strip, item.split(":"))
         if when[:1].isdecimal():
             when, jobs = "afterany", [when, *jobs]
         if when not in _CONDITIONS or not jobs:
-            raise UsageError(f"{item[:40]!r} is not a dependency; write afterok:ID, afternotok:ID or afterany:ID")
+            raise UsageError(
+                f"{item[:40]!r} is not a dependency; write afterok:ID, afternotok:ID, afterany:ID or singleton"
+            )
         found += [{"when": when, "job": job, "index": index} for job, index in map(parse_job_id, jobs)]
     if len(found) > limits.MAX_DEPENDENCIES:
         raise UsageError(f"the job has {len(found):,} dependencies, and the limit is {limits.MAX_DEPENDENCIES:,}")
@@ -76,5 +81,6 @@ def resource_fields(options: Mapping[str, Any]) -> dict[str, Any]:
         **{name: options.get(name) for name in ("gpus", "gpus_per_node", "gpus_per_task")},
         "constraint": None if constraint is None else parse_constraint(constraint),
         "dependencies": None if dependency is None else parse_dependencies(dependency),
+        "singleton": _SINGLETON in map(str.strip, (dependency or "").lower().split(",")),
     }
     return {name: value for name, value in fields.items() if value}

@@ -39,6 +39,22 @@ class Task(NamedTuple):
     exit_code: int | None
 
 
+class JobStep(NamedTuple):
+    """One that was started inside the job, with `srun`, `mpiexec` or `cplane run`."""
+
+    step: int
+    name: str
+    command: list[str] | None
+    """Its first 500 characters. Only the owner and admins see it, and `message`."""
+    state: Literal["pending", "running", "completed", "failed", "cancelled", "timeout", "lost"]
+    exit_code: int | None
+    message: str
+    ntasks: int
+    nodes: list[str]
+    started: float | None
+    ended: float | None
+
+
 class JobDetail(NamedTuple):
     job: Job
     spec: dict[str, Any] | None
@@ -51,6 +67,8 @@ class JobDetail(NamedTuple):
     cause: dict[str, Any] | None
     """The first thing that went wrong: `reason`, `message`, `exit_code`, and where known `node` and `rank`."""
     stderr_tail: str
+    steps: list[JobStep]
+    """Like `tasks`, it leaves out the earlier ones of very many."""
 
 
 class Output(NamedTuple):
@@ -128,7 +146,7 @@ class ClusterEvent(NamedTuple):
         return cls(notice.pop("seq"), notice.pop("time"), notice.pop("type"), notice)
 
 
-_Result = TypeVar("_Result", Job, Node, Reservation, Status)
+_Result = TypeVar("_Result", Job, JobStep, Node, Reservation, Status)
 
 
 def build(kind: type[_Result], view: Mapping[str, Any]) -> _Result:

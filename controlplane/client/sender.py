@@ -14,6 +14,7 @@ class InputSender:
         self._complete = False
         self._closed = False
         self._call: Call | None = None
+        self._resize: dict[str, object] = {}
 
     @property
     def room(self) -> int:
@@ -25,6 +26,9 @@ class InputSender:
         self._unsent += data
         self._complete = not data
 
+    def resize(self, window: dict[str, int]) -> None:
+        self._resize = {"window": window}
+
     def advance(self) -> None:
         call = self._call
         if call and call.done:
@@ -34,10 +38,11 @@ class InputSender:
                 self._call = self._session.start(call.request, FOREVER)
             self._closed = state == "closed" or (state == "taken" and call.request["last"])
         job, target = self._follower.job, self._follower.first_rank
-        if job and target and not (self._call or self._closed) and (self._unsent or self._complete):
+        if job and target and not (self._call or self._closed) and (self._unsent or self._complete or self._resize):
             where = {"type": "input.write", "owner": job.owner, "allocation": target[0], "node": target[1]}
             chunk = {"offset": self._offset, "data": bytes(self._unsent), "last": self._complete}
-            self._call = self._session.start({**where, **chunk}, FOREVER)
+            self._call = self._session.start({**where, **chunk, **self._resize}, FOREVER)
+            self._resize = {}
             self._offset += len(self._unsent)
             self._unsent.clear()
 

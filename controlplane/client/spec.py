@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, cast
 
 from controlplane.client.demands import line_fields, resource_fields
 from controlplane.errors import UsageError
 from controlplane.settings import Settings
 from controlplane_schemas import limits
-from controlplane_schemas.units import parse_nodelist, parse_time
+from controlplane_schemas.units import parse_nodelist, parse_time, parse_warning
 from controlplane_schemas.wire import to_json
 
 StrPath = str | os.PathLike[str]
@@ -36,6 +36,10 @@ class JobOptions(TypedDict, total=False):
     constraint: str | None
     name: str | None
     nodelist: str | Sequence[str] | None
+    exclude: str | Sequence[str] | None
+    partition: str | None
+    signal: str | Mapping[str, Any] | None
+    """As the CLI takes it: `USR1@60`."""
     exclusive: bool
     overcommit: bool
     distribution: Literal["block", "cyclic"] | None
@@ -58,6 +62,15 @@ class JobOptions(TypedDict, total=False):
     keep_going: bool
     also: Sequence[tuple[int, Command]]
     """More programs in the same launch, each with its number of tasks."""
+
+
+def job_options(given: Mapping[str, Any]) -> JobOptions:
+    """Those of a command's flags that describe the job."""
+    return cast(JobOptions, {key: value for key, value in given.items() if key in JobOptions.__optional_keys__})
+
+
+def _nodes(listed: str | Sequence[str] | None) -> list[str] | None:
+    return parse_nodelist(listed) if isinstance(listed, str) else list(listed) if listed else None
 
 
 def _logins(broker: str | None) -> set[str]:
@@ -128,11 +141,14 @@ def check_size(value: object, what: str, besides: int = 0) -> None:
         raise UsageError(f"{excess}; pass large input in a file")
 
 
-def submission(command: Command, options: JobOptions, origin: Origin, **extra: bool) -> dict[str, Any]:
+def check_options(options: JobOptions) -> None:
     if unknown := options.keys() - JobOptions.__optional_keys__:
         raise TypeError(f"unexpected job option {min(unknown)!r}")
-    listed, ntasks, nodes = options.get("nodelist"), options.get("ntasks"), options.get("nodes")
-    nodelist = parse_nodelist(listed) if isinstance(listed, str) else list(listed) if listed else None
+
+
+def submission(command: Command, options: JobOptions, origin: Origin, **extra: Any) -> dict[str, Any]:
+    check_options(options)
+    nodelist, ntasks, nodes = _nodes(options.get("nodelist")), options.get("ntasks"), options.get("nodes")
     others = [{"argv": _argv(argv), "tasks": tasks} for tasks, argv in options.get("also", ())]
     per_node = options.get("ntasks_per_node")
     if ntasks is None:
@@ -140,12 +156,16 @@ def submission(command: Command, options: JobOptions, origin: Origin, **extra: b
     if nodelist and nodes is None:
         nodes = min(len(nodelist), ntasks + sum(tasks for tasks, _ in options.get("also", ())))
     time, output, error = options.get("time"), options.get("output"), options.get("error")
+    warning, partition = options.get("signal"), options.get("partition")
     optional = {
         "name": options.get("name"),
         "cpus_per_task": options.get("cpus_per_task"),
         "nodes": nodes,
         "tasks_per_node": per_node,
         "nodelist": nodelist,
+        "exclude": _nodes(options.get("exclude")),
+        "partition": [name.strip() for name in partition.split(",")] if partition else None,
+        "warning": parse_warning(warning) if isinstance(warning, str) else warning,
         "exclusive": options.get("exclusive") or None,
         "overcommit": options.get("overcommit") or None,
         "distribution": options.get("distribution"),
@@ -171,7 +191,9 @@ def submission(command: Command, options: JobOptions, origin: Origin, **extra: b
         "umask": origin.umask,
         "env": added,
         **{name: value for name, value in optional.items() if value is not None},
+        **extra,
     }
-    check_size(spec, f"the {'lines, ' if 'lines' in spec else ''}arguments and environment", origin.environment_size)
+    bulk = "lines, " * ("lines" in spec) + "script, " * ("batch" in spec)
+    check_size(spec, f"the {bulk}arguments and environment", origin.environment_size)
     spec["env"] = {**origin.environment, **added} if added else origin.environment
-    return {"type": "job.submit", "spec": {**spec, **extra}}
+    return {"type": "job.submit", "spec": spec}

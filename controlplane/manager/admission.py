@@ -1,7 +1,6 @@
 """Checks a job, and takes it in."""
 
-import posixpath
-
+from controlplane.manager import choices
 from controlplane.manager.arrays import Indexes, parse_array
 from controlplane.manager.ledger import Refusal
 from controlplane.manager.model import Job, shape_of
@@ -16,11 +15,16 @@ from controlplane_schemas.trust import is_admin
 def check(state: State, user: str, spec: JobSpec, environment: dict[str, str]) -> Indexes:
     """Completes `spec` with what the policy decides."""
     check_text(spec, environment)
+    check_demands(spec)
     if state.policy.overcommit:
         spec["overcommit"] = True
+    choices.settle_partition(state, spec)
     _check_rights(state, user, spec)
-    _settle_memory(state.policy, spec)
+    settle_memory(state.policy, spec)
+    choices.settle_nodes(state, spec)
+    choices.settle_singleton(state, user, spec)
     _check_shape(state, spec)
+    spec.pop("broadcast", None)
     if spec.get("stdin") and ("array" in spec or spec.get("retries") or spec.get("service")):
         raise Refusal("invalid", "an array, a service or a job with retries cannot read standard input")
     if spec.get("service") and ("array" in spec or "retries" in spec):
@@ -31,6 +35,8 @@ def check(state: State, user: str, spec: JobSpec, environment: dict[str, str]) -
         raise Refusal("invalid", str(error)) from None
     if "lines" in spec:
         _check_lines(spec["lines"], indexes)
+    if "batch" in spec:
+        _complete_batch(spec, indexes)
     return indexes
 
 
@@ -44,6 +50,29 @@ def check_text(spec: JobSpec, environment: dict[str, str]) -> None:
         raise Refusal("invalid", "an environment variable has an empty name, '=' in its name, or a NUL character")
     if not spec["cwd"].startswith("/"):
         raise Refusal("invalid", "the working folder must be an absolute path")
+
+
+def check_demands(spec: JobSpec) -> None:
+    if spec.get("memory_per_task") and spec.get("memory_per_node"):
+        raise Refusal("invalid", "ask for memory either for each task or for each node")
+    if sum(bool(spec.get(name)) for name in ("gpus", "gpus_per_node", "gpus_per_task")) > 1:
+        raise Refusal("invalid", "ask for GPUs in one way: for the job, for each node or for each task")
+    if "terminal" in spec and (not spec.get("stdin") or spec.keys() & {"output", "error", "input", "batch"}):
+        raise Refusal("invalid", "--pty needs the command's own input and output, so it cannot go with -i, -o or -e")
+
+
+def _complete_batch(spec: JobSpec, indexes: Indexes) -> None:
+    batch = spec["batch"]
+    if len(spec["programs"]) > 1 or not batch["script"].startswith("#!") or "\0" in batch["script"]:
+        raise Refusal("invalid", "a batch job is one script, which begins with #! and has no NUL character")
+    check_text(spec, batch["variables"])
+    facts: dict[str, object] = {"JOB_PARTITION": spec.get("job_class", DEFAULT_CLASS)}
+    if "array" in spec:
+        first, last, count = indexes[0], indexes[len(indexes) - 1], len(indexes)
+        stride = indexes[1] - first if count > 1 and (indexes[1] - first) * (count - 1) == last - first else 1
+        facts.update(ARRAY_TASK_MIN=first, ARRAY_TASK_MAX=last, ARRAY_TASK_COUNT=count, ARRAY_TASK_STEP=stride)
+    for name, value in facts.items():  # A rerun of some elements keeps those of the whole array.
+        batch["variables"].setdefault(f"SLURM_{name}", str(value))
 
 
 def _check_lines(lines: list[str], indexes: Indexes) -> None:
@@ -77,12 +106,10 @@ def _check_rights(state: State, user: str, spec: JobSpec) -> None:
             )
 
 
-def _settle_memory(policy: Policy, spec: JobSpec) -> None:
+def settle_memory(policy: Policy, spec: JobSpec) -> None:
     """A request becomes whole shares, and its limit a little more than those."""
     spec.pop("memory_limit", None)
     per_task, per_node = spec.pop("memory_per_task", 0), spec.pop("memory_per_node", 0)
-    if per_task and per_node:
-        raise Refusal("invalid", "ask for memory either for each task or for each node")
     asked = per_task or per_node or policy.default_mib_per_cpu * spec.get("cpus_per_task", 1)
     if not asked:
         return
@@ -105,19 +132,16 @@ def _check_shape(state: State, spec: JobSpec) -> None:
         raise Refusal("invalid", f"{shape.tasks} tasks cannot fill {shape.nodes} nodes")
     if shape.nodes and shape.tasks_per_node and shape.nodes * shape.tasks_per_node < shape.tasks:
         raise Refusal("invalid", f"{shape.tasks} tasks do not fit {shape.nodes} nodes at {shape.tasks_per_node} a node")
-    if sum(map(bool, (shape.gpus, shape.gpus_per_node, shape.gpus_per_task))) > 1:
-        raise Refusal("invalid", "ask for GPUs in one way: for the job, for each node or for each task")
     if why := state.scheduler.why_never(shape):
         raise Refusal("too_wide", why)
 
 
 def admit(state: State, user: str, spec: JobSpec, environment: dict[str, str], indexes: Indexes) -> Job:
-    program = posixpath.basename(spec["programs"][0]["argv"][0])
     ledger = state.ledger
     row: JobRow = {
         "id": ledger.next_id("job"),
         "owner": user,
-        "name": spec.setdefault("name", program[: limits.MAX_NAME_LENGTH] or "job"),
+        "name": spec.setdefault("name", choices.name_of(spec)),
         "is_array": "array" in spec,
         "tasks": sum(each["tasks"] for each in spec["programs"]),
         "state": "pending",

@@ -48,7 +48,7 @@ def rerun(state: State, user: str, command: Rerun) -> int:
         losses.check_is_gone(state, row["id"])
     stored = state.stored_spec(row["id"])
     spec, indexes = stored["spec"].copy(), parse_array(stored["spec"].get("array"))
-    for attached_only in ("dependencies", "attached", "stdin"):
+    for attached_only in ("dependencies", "attached", "stdin", "terminal"):
         spec.pop(attached_only, None)  # type: ignore[misc]
     if index is not None:
         element_position(row, indexes, index)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from controlplane.manager import (
+    calls,
     commands,
     components,
     dependencies,
@@ -131,4 +132,5 @@ class ManagerCore:
     def settle(self) -> Effects:
         dependencies.pass_on_endings(self.state)
         dispatch.dispatch(self.state)
+        calls.start_waiting(self.state)
         return self.state.ledger.close(first=self.state.orders.close())

@@ -9,6 +9,7 @@ import signal
 from controlplane.manager import lifecycle, retries
 from controlplane.manager.model import Allocation, Node, Slot
 from controlplane.manager.state import State
+from controlplane.scheduling.placement import Share
 from controlplane_schemas import causes
 
 
@@ -22,6 +23,8 @@ def dispatch(state: State) -> None:
             state.drop_slot(slot)
             released = True
     for holding in state.scheduler.decide(state.ledger.now):
+        if len(holding.placement) > 1 and "batch" in state.jobs[holding.request.id].spec:
+            holding.placement = tuple(sorted(holding.placement, key=_in_name_order))  # As scripts expect of Slurm.
         slot_id = state.ledger.counters["launch"] + 1  # That of its first allocation.
         slot = state.add_slot(slot_id, holding, state.seats.choose(holding.request.shape, holding.placement))
         lifecycle.assign(state, state.jobs[holding.request.id], slot)
@@ -30,6 +33,11 @@ def dispatch(state: State) -> None:
         pass
     if released:
         _share_out(state)
+
+
+def _in_name_order(share: Share) -> tuple[str, int, str]:
+    stem = share.node.rstrip("0123456789")
+    return stem, int(share.node.removeprefix(stem) or 0), share.node
 
 
 def _extend(state: State, slot: Slot) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import structlog
 
@@ -11,6 +12,7 @@ from controlplane.journal.election import Election, Term
 from controlplane.journal.replay import last_entry
 from controlplane.journal.seat import Seat
 from controlplane.journal.writer import Journal
+from controlplane.manager import relay
 from controlplane.manager.core import COMMANDS, PASSING, ManagerCore
 from controlplane.manager.ledger import Send
 from controlplane.manager.policy import Policy
@@ -135,7 +137,8 @@ class Leader:
             slow = f"its last commit took {taken:.1f} s" if taken >= _SLOW_SECONDS else None
             queries.leader["health"] = core.state.disk_trouble or slow or "ok"
             log.set_level("manager", core.state.log_level)
-            self._send([*sends, *replies, *queries.answer(questions, changes, self._loop.time(), tick)])
+            replies += queries.answer(questions, changes, self._loop.time(), tick)
+            self._send([*sends, *(relay.wrap(core.state, reply) for reply in replies)])
             if retiring:
                 return
             await (asyncio.sleep(0) if self._inbox else self._wake.wait())
@@ -165,10 +168,24 @@ class Leader:
     def _feed(self, core: ManagerCore) -> tuple[list[Send], list[Question]]:
         replies: list[Send] = []
         questions: list[Question] = []
+
+        def serve(user: str, event: Any, reply_key: str | None) -> None:
+            if event["type"] in COMMANDS or event["type"] in PASSING:
+                reply = core.command(user, event)
+                replies.extend([Send(reply, reply_key)] if reply_key else ())
+            elif reply_key:
+                questions.append(Queries.question(user, event, reply_key, self._loop.time()))
+
         while self._interventions:
             self._interventions.pop(0)(core.state)
         for _ in range(min(len(self._inbox), _EVENTS_A_TURN)):
             event, account, acting_for, reply_key = delivery = self._inbox.popleft()
+            if event["type"] == "node.request":
+                if relayed := relay.unwrap(core.state, account, event):
+                    replies += [Send(refusal, relayed.key) for refusal in relayed.refusals]
+                    for request in relayed.requests:
+                        serve(relayed.owner, request, relayed.key)
+                continue
             if routes.ROUTES[event["type"]].exchange == routes.REPORTS:
                 if not core.report(account, event):
                     self._count_invalid()
@@ -180,14 +197,11 @@ class Leader:
                     raise Forbidden(f"{event['type']} is not for the manager")
                 if event["type"] == "store.read":
                     self._read_store(user, delivery)
-                    continue
-                reply = core.command(user, event) if event["type"] in COMMANDS or event["type"] in PASSING else None
+                else:
+                    serve(user, event, reply_key)
             except Forbidden as error:
-                reply = error_reply(event["id"], "forbidden", str(error))
-            if reply_key and reply:
-                replies.append(Send(reply, reply_key))
-            elif reply_key:
-                questions.append(Queries.question(user, event, reply_key, self._loop.time()))
+                if reply_key:
+                    replies.append(Send(error_reply(event["id"], "forbidden", str(error)), reply_key))
         return replies, questions
 
     def _read_store(self, user: str, delivery: Delivery) -> None:

@@ -3,7 +3,7 @@
 import bisect
 import signal
 
-from controlplane.manager import retries
+from controlplane.manager import call_ends, retries
 from controlplane.manager.model import Allocation, Job, Node, Slot, Step
 from controlplane.manager.orders import directive_for
 from controlplane.manager.state import State
@@ -12,7 +12,6 @@ from controlplane_schemas import causes
 from controlplane_schemas.events.fields import Cause
 from controlplane_schemas.events.nodes import Directive, PartReport
 from controlplane_schemas.names import job_label
-from controlplane_schemas.timing import FAILURE_GRACE_SECONDS, GRACE_SECONDS
 
 _DEEPEST_QUEUE = 32
 _QUEUED_SECONDS = 0.05
@@ -37,18 +36,33 @@ def assign(state: State, job: Job, slot: Slot) -> None:
         row["lifeline"] = state.policy.lifeline
     allocation = state.add_allocation(row, job, slot)
     nodes = [share.node for share in slot.placement]
-    launch_step(state, allocation, number, {"number": 0, "nodes": nodes, "counts": [s.tasks for s in slot.placement]})
+    counts = [1] + [0] * (len(nodes) - 1) if "batch" in job.spec else [share.tasks for share in slot.placement]
+    launch_step(state, allocation, number, {"number": 0, "nodes": nodes, "counts": counts})
     state.save(allocation)
     if len(slot.chain) == 1:
         _start(state, allocation, state.ledger.now)
 
 
-def launch_step(state: State, allocation: Allocation, launch: int, row: StepRow) -> Step:
-    step = state.add_step(launch, row, allocation, {node: position for position, node in enumerate(row["nodes"])})
-    state.ledger.put("steps", (allocation.id, launch), row)
+def launch_step(state: State, allocation: Allocation, launch: int, row: StepRow) -> None:
+    send_step(state, state.add_step(launch, row, allocation, {}))
+
+
+def send_step(state: State, step: Step) -> None:
+    allocation, row = step.allocation, step.row
+    step.open = {node: position for position, node in enumerate(row["nodes"])}
+    if row["number"]:
+        allocation.later[step.launch] = step
+        if (directive := allocation.row.get("directive")) and "signal_count" in directive:
+            row["signals_before"] = directive["signal_count"]
+    state.ledger.put("steps", (allocation.id, step.launch), row)
     for node in state.nodes_of(step):
+        node.steps[step.launch] = step
         state.orders.launch(node, step)
-    return step
+
+
+def time_left(state: State, allocation: Allocation) -> float | None:
+    limit, now = allocation.job.spec.get("time_limit"), state.ledger.now
+    return min(limit, max(0.0, limit - now + (allocation.row["started"] or now))) if limit else None
 
 
 def _start(state: State, allocation: Allocation, when: float) -> None:
@@ -76,7 +90,7 @@ def _start(state: State, allocation: Allocation, when: float) -> None:
 def direct(state: State, allocation: Allocation, change: Directive) -> None:
     allocation.row["directive"] = {**allocation.row.get("directive", change), **change}
     state.save(allocation)
-    for step in allocation.steps:
+    for step in allocation.live_steps:
         directive = directive_for(step)
         assert directive
         for name in step.open:
@@ -98,8 +112,20 @@ def stop(state: State, allocation: Allocation, cause: Cause, first_signal: int =
         state.save(allocation)
         return
     allocation.row.setdefault("cause", cause)
-    grace = GRACE_SECONDS if cause["state"] in ("cancelled", "timeout") else FAILURE_GRACE_SECONDS
+    grace = call_ends.grace_for(cause)
     direct(state, allocation, {"launch": allocation.id, "stop": int(first_signal), "grace": grace})
+    if cause["state"] in ("completed", "failed"):
+        cause = call_ends.cancellation("its job ended first")
+    for step in [step for step in allocation.later.values() if "call" in step.row]:
+        call_ends.stop(state, step, cause, first_signal, grace)
+
+
+def fail(state: State, step: Step, cause: Cause) -> None:
+    """A step with a caller fails alone, unless the cluster is at fault. Any other takes its job along."""
+    if "call" in step.row and cause["state"] != "lost":
+        call_ends.stop(state, step, cause)
+    else:
+        stop(state, step.allocation, cause)
 
 
 def take_report(state: State, node: Node, step: Step, report: PartReport) -> None:
@@ -109,10 +135,14 @@ def take_report(state: State, node: Node, step: Step, report: PartReport) -> Non
         if is_open:
             _take_returned(state, node, step)
         return
-    if is_open and "failure" in report and "failure" not in allocation.row:
+    call = step.row.get("call")
+    if is_open and call and "failure" in report and "failure" not in call:
+        call["failure"] = report["failure"]
+        state.save_step(step)
+    if is_open and not call and "failure" in report and "failure" not in allocation.row:
         allocation.row["failure"] = report["failure"]
         state.save(allocation)
-    if is_open and "stderr_tail" in report:
+    if is_open and not call and "stderr_tail" in report:
         _note_last_words(state, allocation, node, report["stderr_tail"])
     if is_open and report["state"] == "ended":
         for row in (allocation.row, allocation.job.row) if "cpu_seconds" in report else ():
@@ -139,17 +169,28 @@ def lose_part(state: State, node: Node, step: Step, why: str) -> None:
 
 def end_part(state: State, node: Node, step: Step, part: PartRow, elapsed: float | None) -> None:
     allocation = step.allocation
-    state.ledger.put("parts", (allocation.id, step.launch, step.open.pop(node.name)), part)
+    position = step.open.pop(node.name)
+    state.ledger.put("parts", (allocation.id, step.launch, position), part)
+    if "call" in step.row and not part["exit_codes"]:
+        step.row["call"].setdefault("silent", []).append(node.name)
+        state.save_step(step)
+    is_script = "batch" in allocation.job.spec and not (step.row["number"] or position)
+    if is_script and (step.open or allocation.later):
+        stop(state, allocation, allocation.row.get("failure") or causes.COMPLETED)
+    call_ends.abandon(state, step, node.name)
     if step.open:
         return
     # Nodes hold on until now, because an ended part may still have to answer for the step's last fence. They hold
     # the first step until the very end, because the job's names and letters go with it.
     if step.row["number"]:
         _forget(state, step)
+    if "call" in step.row:
+        call_ends.conclude(state, step)
+    allocation.later.pop(step.launch, None)
     state.ledger.touch(allocation.job)
-    if not any(other.open for other in allocation.steps):
+    if not (allocation.steps[0].open or allocation.later):
         _forget(state, allocation.steps[0])
-        _end(state, allocation, elapsed)
+        _end(state, allocation, None if "call" in step.row else elapsed)
 
 
 def _forget(state: State, step: Step) -> None:

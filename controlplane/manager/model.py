@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
 
 from controlplane.manager.arrays import Indexes
 from controlplane.manager.seats import Seating
@@ -137,6 +138,14 @@ class Allocation:
     job: Job
     slot: Slot
     steps: list["Step"] = field(default_factory=list)
+    later: dict[int, "Step"] = field(default_factory=dict)
+    """By launch: the steps after the first that are running, or waiting to."""
+    calls: dict[tuple[int, str, int], "Step"] = field(default_factory=dict)
+    """By the caller's launch, node and number."""
+
+    @property
+    def live_steps(self) -> list["Step"]:
+        return [self.steps[0], *self.later.values()]
 
     @property
     def id(self) -> int:
@@ -145,6 +154,15 @@ class Allocation:
     @property
     def is_topology(self) -> bool:
         return self.job.row.get("is_topology", False)
+
+
+class Need(NamedTuple):
+    """What a call asks of its allocation."""
+
+    shapes: tuple[Shape, ...]
+    """The best first."""
+    all_gpus: bool
+    """It takes all that the job has on its nodes."""
 
 
 @dataclass(eq=False, slots=True)
@@ -160,6 +178,10 @@ class Step:
     awaited: dict[str, list[str]] = field(default_factory=dict)
     """By the root of a fence: the nodes that it has long been waiting for."""
     finalized: set[str] = field(default_factory=set)
+    finished: bool = False
+    """Its caller has seen all of its tasks end well, which their nodes have yet to report."""
+    need: Need | None = None
+    """Of a call that waits."""
 
 
 @dataclass(eq=False, slots=True)

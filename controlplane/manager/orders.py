@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from controlplane.manager.launches import launch_for, spec_for
 from controlplane.manager.ledger import Send
 from controlplane.manager.model import Job, Node, Step
+from controlplane_schemas.events.calls import CallAnswer
 from controlplane_schemas.events.members import Placed
-from controlplane_schemas.events.nodes import Directive, Launch, Work
+from controlplane_schemas.events.nodes import Directive, Work
 from controlplane_schemas.routes import node_key
 
 _ITEMS_AN_EVENT = 2000
@@ -19,6 +21,7 @@ _LINES_AN_EVENT = 32
 class _Unsent:
     steps: list[Step] = field(default_factory=list)
     directives: dict[int, Directive] = field(default_factory=dict)
+    answers: dict[tuple[int, int], Directive] = field(default_factory=dict)
     forget: list[int] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
 
@@ -32,7 +35,9 @@ class OrderBook:
         epoch: int,
         environment_of: Callable[[Job], dict[str, str]],
         members_of: Callable[[Job, int, str], list[Placed]],
+        margin_percent: int,
     ) -> None:
+        self._margin_percent = margin_percent
         self._members_of = members_of
         self.stamp: dict[str, Any] = {"cluster": cluster, "epoch": epoch}
         self._environment_of = environment_of
@@ -47,6 +52,9 @@ class OrderBook:
 
     def direct(self, node: Node, directive: Directive) -> None:
         self._for(node).directives[directive["launch"]] = directive
+
+    def answer(self, node: Node, launch: int, answer: CallAnswer) -> None:
+        self._for(node).answers[launch, answer["number"]] = {"launch": launch, "answer": answer}
 
     def forget(self, node: Node, launch: int) -> None:
         self._for(node).forget.append(launch)
@@ -81,7 +89,8 @@ class OrderBook:
         contents[0].update(unsent.settings)
         unsent.directives.update((s.launch, d) for s in steps if s.allocation.is_topology and (d := directive_for(s)))
         assigning = [unsent.directives.pop(at) for at, each in list(unsent.directives.items()) if _assigns(each)]
-        for name, items in (("directives", list(unsent.directives.values())), ("forget", unsent.forget)):
+        directives = [*unsent.directives.values(), *unsent.answers.values()]
+        for name, items in (("directives", directives), ("forget", unsent.forget)):
             for start in range(0, len(items), _ITEMS_AN_EVENT):
                 if start:
                     contents.append({})
@@ -105,17 +114,12 @@ class OrderBook:
         for _, group in itertools.groupby(enumerate(steps), sharing):
             members = [step for _, step in group]
             job = members[0].allocation.job
-            spec = job.spec.copy()
+            spec = spec_for(members[0], node.name, self._margin_percent)
             spec["env"] = self._environment_of(job)
-            spec["programs"] = members[0].row.get("programs", spec["programs"])
-            spec["cwd"] = members[0].row.get("cwd", spec["cwd"])
-            if "origin" in members[0].row:
-                spec.pop("distribution", None)
-            if "array" in spec:
-                spec["array"] = "0"  # Nodes need to know only that it is one.
-            for managers_own in ("nodelist", "lines", "dependencies", "constraint"):
-                spec.pop(managers_own, None)  # type: ignore[misc]
-            launches = [_launch(step, node.name) for step in members]
+            launches = [launch_for(step, node.name, self._margin_percent) for step in members]
+            for step, launch in zip(members, launches, strict=True):
+                if directive := directive_for(step):
+                    launch["directive"] = directive
             yield {"job": job.id, "owner": job.row["owner"], "spec": spec, "launches": launches}
 
 
@@ -124,38 +128,13 @@ def _assigns(directive: Directive) -> bool:
 
 
 def directive_for(step: Step) -> Directive | None:
-    wanted = step.allocation.row.get("directive")
-    return {**wanted, "launch": step.launch} if wanted else None
-
-
-def _launch(step: Step, node: str) -> Launch:
-    allocation = step.allocation
-    launch: Launch = {
-        "id": step.launch,
-        "allocation": allocation.id,
-        "slot": allocation.slot.id,
-        "nodes": step.row["nodes"],
-        "counts": step.row["counts"],
-    }
-    if allocation.job.row["is_array"]:
-        launch["index"] = allocation.row["index"]
-    if "lines" in allocation.job.spec:
-        launch["line"] = allocation.job.spec["lines"][allocation.row["index"] - 1]
-    cpus, gpus = allocation.slot.seating.get(node, ([], []))
-    if cpus:
-        launch["cpu_ids"] = cpus
-    if gpus:
-        launch["gpu_ids"] = gpus
-    if "lifeline" in allocation.row:
-        launch["lifeline"] = allocation.row["lifeline"]
+    wanted: Directive = {"launch": step.launch}
+    if "directive" in step.allocation.row:
+        wanted = {**step.allocation.row["directive"], "launch": step.launch}
     if step.row["number"]:
-        launch["step"] = step.row["number"]
-    if allocation.is_topology:
-        launch["topology"] = True
-    if "origin" in step.row:
-        launch["origin"] = step.row["origin"]
-    if allocation.row["attempt"] > 1:
-        launch["attempt"] = allocation.row["attempt"]
-    if directive := directive_for(step):
-        launch["directive"] = directive
-    return launch
+        wanted.pop("recall", None)
+    if "signals_before" in step.row:
+        wanted["signal_count"] -= step.row["signals_before"]
+    if "call" in step.row and "stop" in step.row["call"]:
+        wanted["stop"], wanted["grace"] = step.row["call"]["stop"]
+    return wanted if len(wanted) > 1 else None

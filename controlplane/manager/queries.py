@@ -34,6 +34,8 @@ from controlplane_schemas.wire import Event, error_reply
 
 _PAGE_ROWS = 1000
 _PAGE_BYTES = 2_000_000
+_SHOWN_TASKS = 50_000
+"""Tasks in all of the steps that `show` lists, if each is as wide as the job."""
 _ANY_NOTICE = -1
 """In place of a job's id: the request waits for any public event."""
 _REPLAYS = -2
@@ -137,7 +139,9 @@ class Queries:
         row, index = self._find(request)
         state, spec = self._state, self._store.spec(row["id"])["spec"]
         attempts, view, live = self._attempts(row, index), self._view(user, row, index), state.jobs.get(row["id"])
-        steps = self._store.steps(attempts[-1]["id"]) if attempts and attempts[-1]["started"] is not None else []
+        latest = attempts[-1] if attempts and attempts[-1]["started"] is not None else None
+        most = max(1, min(_PAGE_ROWS, _SHOWN_TASKS // max(row["tasks"], 1)))
+        steps = self._store.steps(latest["id"], most) if latest else []
         trusted = may_act_on(state.policy.trust, user, row["owner"])
         culprit = next((each for each in reversed(attempts) if "cause" in each), None)
         if index is None and row["is_array"] and "culprit" in row:
@@ -152,6 +156,7 @@ class Queries:
             "job": view,
             "spec": spec if trusted else None,
             "tasks": views.task_groups(steps, spec.get("distribution", "block")),
+            "steps": views.step_views(steps, trusted),
             "expected_start": state.scheduler.expected_start(live.request, state.ledger.now)
             if live and competes
             else None,

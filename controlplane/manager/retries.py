@@ -20,6 +20,8 @@ def run_again(state: State, allocation: Allocation) -> bool:
     _, failures = attempts.pop(key, (1, 0))
     if job.row["cancelled"] or "closed" in job.row or row.get("final") or job.spec.get("stdin"):
         return False
+    if cause["reason"] == PREEMPTED and job.spec.get("no_requeue"):
+        return False
     if cause["reason"] != PREEMPTED:
         failures += 1
         has_retry = cause["state"] in ("failed", "lost") and failures <= job.spec.get("retries", 0)

@@ -32,7 +32,9 @@ class State:
         self.cluster = cluster
         self.epoch = epoch
         self.ledger = Ledger(history.counters())
-        self.orders = OrderBook(cluster, epoch, lambda job: self._environments[job.environment], self._members)
+        self.orders = OrderBook(
+            cluster, epoch, lambda job: self._environments[job.environment], self._members, policy.memory_margin_percent
+        )
         self.scheduler = Scheduler(policy.scheduling, policy.classes)
         self.seats = Seats()
         self.meters = Meters()
@@ -61,6 +63,8 @@ class State:
         self.nodes: dict[str, Node] = {}
         self.slots: dict[int, Slot] = {}
         self.changed_slots: dict[int, Slot] = {}
+        self.roomier: dict[int, Allocation] = {}
+        """The allocations in which a call that waits may fit now."""
         self._environments: dict[str, dict[str, str]] = {}
         self._environment_users: Counter[str] = Counter()
         self._recover()
@@ -97,6 +101,8 @@ class State:
         for stored in self.history.steps(row["id"]):
             open_parts = {node: at for at, node in enumerate(stored["row"]["nodes"]) if at not in stored["parts"]}
             self.add_step(stored["launch"], stored["row"], allocation, open_parts)
+        if allocation.later:
+            self.roomier[allocation.id] = allocation
 
     def add_slot(self, slot_id: int, holding: Holding, seating: Seating) -> Slot:
         self.seats.flip(seating)
@@ -175,6 +181,10 @@ class State:
     def add_step(self, launch: int, row: StepRow, allocation: Allocation, open_parts: dict[str, int]) -> Step:
         step = Step(launch, row, allocation, open_parts)
         allocation.steps.append(step)
+        if call := row.get("call"):
+            allocation.calls[call["parent"], call["caller"]["node"], call["caller"]["number"]] = step
+        if row["number"] and (open_parts or (call and call["ended"] is None)):
+            allocation.later[launch] = step
         if open_parts or not row["number"]:
             for node in self.nodes_of(step):
                 node.steps[launch] = step
@@ -190,6 +200,10 @@ class State:
     def save(self, allocation: Allocation) -> None:
         self.ledger.put("allocations", (allocation.id,), allocation.row)
         self.ledger.touch(allocation.job)
+
+    def save_step(self, step: Step) -> None:
+        self.ledger.put("steps", (step.allocation.id, step.launch), step.row)
+        self.ledger.touch(step.allocation.job)
 
     def layout(self, job: int) -> TopologyLayout:
         return self.ledger.pending("layouts", (job,)) or self.history.layout(job)

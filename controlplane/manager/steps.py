@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Unpack
 
-from controlplane.manager import lifecycle
+from controlplane.manager import calls, lifecycle
 from controlplane.manager.model import Node, Step
 from controlplane.manager.state import State
 from controlplane.store.rows import StepRow
@@ -13,11 +13,12 @@ from controlplane_schemas.events.system import NoticeDetails, NoticeType
 
 
 def take_report(state: State, node: Node, step: Step, report: PartReport) -> None:
-    allocation = step.allocation
     if "bootstrap" in report:
         _note_progress(state, node, step, report)
     if node.name in step.open and "cause" in report:
-        lifecycle.stop(state, allocation, report["cause"])
+        lifecycle.fail(state, step, report["cause"])
+    if node.name in step.open and "calls" in report:
+        calls.take_calls(state, node, step, report["calls"])
     if step.open:
         _check_fence(state, node, step, report)
     if node.name in step.open and report["state"] == "running":
@@ -33,7 +34,7 @@ def _note_progress(state: State, node: Node, step: Step, report: PartReport) -> 
         _announce(state, step, "step.abort", rank=cause.get("rank", 0), node=node.name, exit_code=cause["exit_code"])
     if report["bootstrap"] == "finalized":
         step.finalized.add(node.name)
-        if len(step.finalized) == len(step.row["nodes"]):
+        if len(step.finalized) == sum(map(bool, step.row["counts"])):
             _announce(state, step, "step.finalize")
 
 
@@ -64,7 +65,7 @@ def _check_fence(state: State, node: Node, step: Step, report: PartReport) -> No
         missed = "a fence" if leaver["fences"] else "MPI_Init or its first fence"
         what = f"ended before {missed}, where other ranks are waiting for it"
         cause = causes.rank_failure("left_early", 1, leaver["rank"], where, what, step.row["number"])
-        lifecycle.stop(state, step.allocation, cause)
+        lifecycle.fail(state, step, cause)
 
 
 def _spawn(state: State, node: Node, parent: Step, spawn: Spawn) -> None:
@@ -86,7 +87,7 @@ def _spawn(state: State, node: Node, parent: Step, spawn: Spawn) -> None:
     if len(allocation.steps) >= limits.MAX_STEPS or counts[0] > limits.MAX_TASKS_PER_NODE:
         what = f"spawned past the limit of {limits.MAX_STEPS:,} steps, or of {limits.MAX_TASKS_PER_NODE:,} tasks a node"
         cause = causes.rank_failure("bootstrap_limit", 1, spawn["rank"], node.name, what, parent.row["number"])
-        lifecycle.stop(state, allocation, cause)
+        lifecycle.fail(state, parent, cause)
         return
     ranks_on: Counter[str] = Counter()
     for step in allocation.steps:
@@ -100,9 +101,8 @@ def _spawn(state: State, node: Node, parent: Step, spawn: Spawn) -> None:
         "job_nodes": job_nodes,
         "earlier": [ranks_on[name] for name in nodes],
     }
-    if limit := allocation.job.spec.get("time_limit"):
-        used = state.ledger.now - (allocation.row["started"] or state.ledger.now)
-        new_origin["time_left"] = min(limit, max(0.0, limit - used))
+    if (left := lifecycle.time_left(state, allocation)) is not None:
+        new_origin["time_left"] = left
     row: StepRow = {
         "number": len(allocation.steps),
         "nodes": nodes,
@@ -110,8 +110,10 @@ def _spawn(state: State, node: Node, parent: Step, spawn: Spawn) -> None:
         "programs": spawn["programs"],
         "origin": new_origin,
     }
-    if "cwd" in spawn:
-        row["cwd"] = spawn["cwd"]
+    if "changes" in parent.row:
+        row["changes"] = parent.row["changes"]
+    if cwd := spawn.get("cwd") or ("call" in parent.row and parent.row["call"]["request"]["spec"]["cwd"]):
+        row["cwd"] = cwd
     lifecycle.launch_step(state, allocation, state.ledger.next_id("launch"), row)
     state.ledger.touch(allocation.job)
 

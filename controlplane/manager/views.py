@@ -5,10 +5,12 @@ from controlplane.manager.state import State
 from controlplane.scheduling.scheduler import Wait
 from controlplane.store.rows import AllocationRow, JobRow, StoredStep
 from controlplane_schemas.events.fields import Cause, JobState
-from controlplane_schemas.events.jobs import JobView, TaskGroup
+from controlplane_schemas.events.jobs import JobView, StepView, TaskGroup
 from controlplane_schemas.events.output import Spools
 from controlplane_schemas.names import job_label
 from controlplane_schemas.ranks import rank_map
+
+_LONGEST_STEP_MESSAGE = 500
 
 
 def job_view(state: State, row: JobRow, trusted: bool) -> JobView:
@@ -99,17 +101,19 @@ def _explain(
     if allocation is None:
         return _why_pending(state, state.jobs[row["id"]], index)
     live = state.jobs[row["id"]].allocations[allocation["index"]]
-    for name in (name for step in live.steps for name in step.open):
+    for name in (name for step in live.live_steps for name in step.open):
         node = state.nodes.get(name)
         if node and node.row["state"] != "up":
             left = max(0, round(state.policy.lost_after - node.silence))
             remedy = f"its tasks count as lost in {left} s, or at once with `cplane nodes remove {name}`"
             return Wait("node_silent", f"node {name} is {node.row['state']}; {remedy}")
     if "cause" in allocation:
-        return Wait("ending", f"its tasks are being stopped: {allocation['cause']['message']}")
+        return Wait(
+            "ending", f"its tasks are being stopped: {allocation['cause']['message'] or 'its script has ended'}"
+        )
     if allocation["started"] is None:
         return Wait("queued", f"it is queued on {allocation['shares'][0][0]}, behind a short task")
-    if awaited := sorted({node for step in live.steps for nodes in step.awaited.values() for node in nodes}):
+    if awaited := sorted({node for step in live.live_steps for nodes in step.awaited.values() for node in nodes}):
         return Wait("fence", f"some ranks are waiting in a fence for those on {', '.join(awaited)}")
     return Wait("running", "")
 
@@ -117,15 +121,38 @@ def _explain(
 def task_groups(steps: list[StoredStep], distribution: str) -> list[TaskGroup]:
     groups: list[TaskGroup] = []
     for step in steps:
-        for position, ranks in enumerate(
-            rank_map(step["row"]["counts"], "block" if "origin" in step["row"] else distribution)
-        ):
+        row = step["row"]
+        dealt = row["call"]["distribution"] if "call" in row else "block" if "origin" in row else distribution
+        for position, ranks in enumerate(rank_map(row["counts"], dealt)):
             part = step["parts"].get(position)
             unknown: list[int | None] = [None] * len(ranks)
             codes = part["exit_codes"] if part and len(part["exit_codes"]) == len(ranks) else unknown
             node = step["row"]["nodes"][position]
             groups.append({"step": step["row"]["number"], "node": node, "ranks": ranks, "exit_codes": codes})
     return groups
+
+
+def step_views(steps: list[StoredStep], trusted: bool) -> list[StepView]:
+    views: list[StepView] = []
+    for row, call in ((step["row"], step["row"]["call"]) for step in steps if "call" in step["row"]):
+        cause = None if call["ended"] is None else call["cause"]
+        waits = call["started"] is None and not cause
+        message = "other steps hold what it needs" if waits else cause["message"] if cause and trusted else ""
+        views.append(
+            {
+                "step": row["number"],
+                "name": call["name"],
+                "command": call["command"] if trusted else None,
+                "state": cause["state"] if cause else "pending" if waits else "running",
+                "exit_code": cause["exit_code"] if cause else None,
+                "message": message[:_LONGEST_STEP_MESSAGE],
+                "ntasks": call["tasks"],
+                "nodes": row["nodes"],
+                "started": call["started"],
+                "ended": call["ended"],
+            }
+        )
+    return views
 
 
 def spools(job: JobRow, allocation: AllocationRow, steps: list[StoredStep]) -> Spools:

@@ -2,6 +2,7 @@
 
 from typing import Any, NotRequired, TypedDict
 
+from controlplane_schemas.events.calls import Caller, Changes, StepRequest
 from controlplane_schemas.events.fields import Cause, JobState, NodeState
 from controlplane_schemas.events.jobs import JobSpec, Program
 from controlplane_schemas.events.nodes import Directive, Origin
@@ -135,6 +136,32 @@ class AllocationRow(TypedDict):
     peak_mib: NotRequired[int]
 
 
+class CallRow(TypedDict):
+    """What is known of a step that one of the job's processes asked for."""
+
+    parent: int
+    """The launch that asked."""
+    caller: Caller
+    name: str
+    command: list[str]
+    """Its beginning, if it is long."""
+    tasks: int
+    distribution: str
+    started: float | None
+    ended: float | None
+    request: NotRequired[StepRequest]
+    """Until it ends."""
+    shares: NotRequired[list[tuple[str, int, int, int, int]]]
+    """What it keeps from other steps."""
+    seating: NotRequired[dict[str, tuple[list[int], list[int]]]]
+    cause: NotRequired[Cause]
+    failure: NotRequired[Cause]
+    stop: NotRequired[tuple[int, float]]
+    """A signal, and the grace after it."""
+    silent: NotRequired[list[str]]
+    """The nodes that never ran their part, or lost it."""
+
+
 class StepRow(TypedDict):
     number: int
     nodes: list[str]
@@ -143,6 +170,11 @@ class StepRow(TypedDict):
     """Absent for the first step, which runs the job's own."""
     cwd: NotRequired[str]
     origin: NotRequired[Origin]
+    call: NotRequired[CallRow]
+    """A call has no nodes while it waits."""
+    changes: NotRequired[Changes]
+    signals_before: NotRequired[int]
+    """How many the job had been sent when this step started."""
     announced: NotRequired[list[str]]
     """The public events about its bootstrap so far."""
 

@@ -288,15 +288,14 @@ class Store:
         clause = f"allocations WHERE {_JOB} = ? AND json_extract(row, '$.index') = ? ORDER BY allocation"
         return self._rows(clause, job, index)
 
-    def steps(self, allocation: int) -> list[StoredStep]:
+    def steps(self, allocation: int, last: int = -1) -> list[StoredStep]:
         query = self._db.execute
+        rows = query("SELECT launch, row FROM steps WHERE allocation = ? ORDER BY 1 DESC LIMIT ?", (allocation, last))
         steps: dict[int, StoredStep] = {
-            launch: {"launch": launch, "row": json.loads(row), "parts": {}}
-            for launch, row in query("SELECT launch, row FROM steps WHERE allocation = ? ORDER BY 1", (allocation,))
+            launch: {"launch": launch, "row": json.loads(row), "parts": {}} for launch, row in reversed(rows.fetchall())
         }
-        for launch, position, row in query(
-            "SELECT launch, position, row FROM parts WHERE allocation = ?", (allocation,)
-        ):
+        parts = "SELECT launch, position, row FROM parts WHERE allocation = ? AND launch >= ?"
+        for launch, position, row in query(parts, (allocation, min(steps, default=0))):
             steps[launch]["parts"][position] = json.loads(row)
         return list(steps.values())
 

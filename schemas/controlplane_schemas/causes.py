@@ -28,6 +28,13 @@ def node_fault(state: FinalState, reason: str, node: str, message: str) -> Cause
     return {**cause(state, reason, CLUSTER_FAULT, message), "node": node}
 
 
+def outcome(subject: str, state: str, message: str) -> str:
+    """`job 7 was cancelled by ann`, or `step 2 failed: ...`."""
+    verb = {"timeout": "timed out", "failed": "failed"}.get(state, f"was {state}")
+    detail = message.removeprefix(state)
+    return f"{subject} {verb}{detail if detail != message or not detail else f': {detail}'}"
+
+
 def signal_name(number: int) -> str:
     return signal.Signals(number).name if number in signal.Signals.__members__.values() else f"signal {number}"
 

@@ -18,6 +18,7 @@ from controlplane_schemas.units import (
     parse_routing,
     parse_size,
     parse_time,
+    parse_warning,
     whole_number,
 )
 
@@ -40,6 +41,8 @@ class Flag:
 
 
 LABEL = Flag("-l --label", "begin each line with its rank, and in an array its index")
+PTY = Flag("--pty", "give rank 0 a terminal: `cplane run --pty bash`")
+OVERLAP = Flag("--overlap", "inside a job: share CPUs and GPUs with other steps, instead of waiting for them")
 TASK_FLAGS = (
     Flag("-n --ntasks N", "how many tasks (default: one on each node)", task_count),
     Flag("-N --nodes N", "spread them over exactly this many nodes", node_count),
@@ -53,8 +56,10 @@ TASK_FLAGS = (
     Flag("--gpus-per-task N", "GPUs for each task, which sees only its own", gpu_count),
     Flag("--gres gpu:N", "the same as --gpus-per-node", parse_gres, key="gpus_per_node"),
     Flag("-t --time TIME", "time limit: 90s, 5m, 2h, MINUTES, HH:MM:SS or DAYS-HH", parse_time),
+    Flag("--signal SIG@SECONDS", "send this that long before the time limit; B:SIG for a script alone", parse_warning),
     Flag("-J --job-name NAME", "default: the program's name", key="name"),
     Flag("-w --nodelist LIST", "run on these nodes: a,b or n[1-4]", parse_nodelist),
+    Flag("-x --exclude LIST", "do not run on these nodes", parse_nodelist),
     Flag("--exclusive", "share no node with another job"),
     Flag("-O --overcommit", "run even with more tasks than the cluster has CPUs"),
     Flag("-m --distribution HOW", "deal ranks to nodes by block (the default) or cyclic", one_of("block", "cyclic")),
@@ -66,6 +71,19 @@ TASK_FLAGS = (
     Flag("--keep-going", "a rank that fails does not end the others"),
 )
 """Those that a job and a step have in common."""
+JOB_FLAGS = (
+    *TASK_FLAGS,
+    Flag("-C --constraint LABELS", "only nodes with these labels: ssd, gpu=a100, a&b, a|b"),
+    Flag("-a --array LIST", "one independent element for each index: 1-1000, 1-9:2, 1-1000%50"),
+    Flag("--each-line FILE", "an array with one element for each line, which it gets in CPLANE_LINE"),
+    Flag("-d --dependency WHEN:ID", "start only afterok, afternotok or afterany those jobs"),
+    Flag("--retries N", "run again up to N times if it fails or is lost", whole_number(limits.MAX_RETRIES, 0)),
+    Flag("--service", "restart it whenever it ends, until it is cancelled"),
+    Flag("-H --hold", "do not start until `cplane release`"),
+    Flag("-p --partition NAME", "a class, or a label that its nodes must have"),
+    Flag("--class NAME", "its scheduling class (default: normal)", key="job_class"),
+    Flag("--reservation NAME", "run on the nodes of this reservation"),
+)
 
 
 class FlagReader(ABC):
@@ -94,7 +112,7 @@ class FlagReader(ABC):
         is_long = word.startswith("--")
         name, has_value, value = word.partition("=") if is_long else (word[:2], word[2:], word[2:])
         flag = self._by_name.get(name) or self._find(name)
-        if flag.placeholder is None or (flag.placeholder.startswith("[") and not has_value):
+        if flag.placeholder is None or (flag.placeholder[0] + flag.placeholder[-1] == "[]" and not has_value):
             given[flag.key] = True
             if has_value and is_long:
                 self.fail(f"{name} takes no value")
@@ -104,7 +122,7 @@ class FlagReader(ABC):
         if not has_value and (not rest or rest[-1] in self._by_name):
             self.fail(f"{name} needs a value")
         converted = self.converted(name, flag.convert, value if has_value else rest.pop())
-        given[flag.key] = {**given.get(flag.key, {}), **converted} if isinstance(converted, dict) else converted
+        given[flag.key] = {**given.get(flag.key, {}), **converted} if flag.key == "env" else converted
 
     def _find(self, name: str) -> Flag:
         if name in ("-h", "--help"):

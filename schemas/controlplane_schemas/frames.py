@@ -5,6 +5,11 @@ import struct
 HEADER = struct.Struct("!IIBI")  # step, rank, stream, length
 STDOUT = 1
 STDERR = 2
+STREAM_NAMES = {
+    **dict.fromkeys(("/dev/stdout", "/dev/fd/1", "/proc/self/fd/1"), STDOUT),
+    **dict.fromkeys(("/dev/stderr", "/dev/fd/2", "/proc/self/fd/2"), STDERR),
+}
+"""As output files, these mean the job's own streams. Opened, they would be the keeper's."""
 
 
 def split_frames(buffer: bytes) -> tuple[list[tuple[int, int, int, bytes]], bytes]:

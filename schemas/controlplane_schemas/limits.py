@@ -12,7 +12,9 @@ BATCH_BYTES = 1 * MIB
 
 MAX_TASKS = 1_000_000
 MAX_TASKS_PER_NODE = 4096
-MAX_STEPS = 10_000
+MAX_STEPS = 40_000
+MAX_STEP_BYTES = 2 * MIB  # Its arguments, and what it changes of the job's environment.
+MAX_SCRIPT_BYTES = 2 * MIB
 MAX_DEVICES = 100_000
 MAX_SOCKETS = 1_000_000  # In a topology, with each connection counted as one more.
 MAX_PROGRAMS = 1024

@@ -30,5 +30,10 @@ def is_node_account(account: str) -> bool:
     return account.startswith(_NODE_ACCOUNT_PREFIX)
 
 
+def relay_address(token: str) -> str:
+    """The abstract socket at which a keeper passes its tasks' commands on to the manager."""
+    return f"\0cplane-{token}-relay"
+
+
 def job_label(job: int, index: int | None) -> str:
     return str(job) if index is None else f"{job}_{index}"

@@ -83,11 +83,12 @@ _GROUPS = {
     Route(REPLIES, ("node",), None): """
         reply.output reply.written device.status device.state_change device.done device.counts device.properties""",
     Route(REPLIES, ("manager", "node", "controller"), None): "reply.error",
-    Route(ORDERS, ("manager",), None): "node.welcome node.rejected node.resync node.orders",
-    Route(REPORTS, ("node",), _by_node): "node.hello node.report",
+    Route(ORDERS, ("manager",), None): "node.welcome node.rejected node.resync node.orders node.answer",
+    Route(REPORTS, ("node",), _by_node): "node.hello node.report node.request",
     Route(TRAFFIC, ("node",), None): """
         fence.part fence.done letter.receipt letter.answer rank.message rank.watch rank.modex
-        name.publish name.lookup name.unpublish""",
+        name.publish name.lookup name.unpublish
+        call.begun call.output call.hungry call.done call.credit call.input call.resize call.signal""",
     Route(EVENTS, ("manager",), lambda event: f"job.{event['job']}"): """
         job.submitted job.started job.requeued job.ended job.element_failed step.init step.finalize step.abort
         job.held job.released topology.command topology.done topology.failed""",
@@ -98,7 +99,8 @@ _GROUPS = {
         controller.boot controller.role controller.shutdown controller.lost
         gateway.boot gateway.shutdown gateway.lost""",
     Route(JOURNAL, ("manager",), lambda _: MANAGER_KEY): "journal.marker journal.entry",
-    Route(KEEPER_LINK, ("node",), None): "keeper.hello keeper.report keeper.log keeper.orders keeper.bury keeper.ping",
+    Route(KEEPER_LINK, ("node",), None): """
+        keeper.hello keeper.report keeper.log keeper.orders keeper.bury keeper.ping keeper.request""",
 }
 
 ROUTES: dict[str, Route] = {kind: route for route, kinds in _GROUPS.items() for kind in kinds.split()}

@@ -10,3 +10,8 @@ GRACE_SECONDS = 5.0
 
 FAILURE_GRACE_SECONDS = 0.5
 """The same for the other ranks of one that has failed."""
+
+
+def warning_time(limit: float, seconds_before: float) -> float:
+    """Counted from the start. A warning at the very start would come before its handler has been set."""
+    return limit - seconds_before if seconds_before < limit else limit / 2

@@ -23,6 +23,7 @@ _SUBJECTS = (
     "journal",
     "nodes",
     "bootstrap",
+    "calls",
     "keeper",
     "devices",
     "topologies",

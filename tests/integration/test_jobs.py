@@ -289,8 +289,9 @@ def test_a_job_wider_than_the_cluster_is_refused_unless_it_may_overcommit(cluste
     assert (done.returncode, done.stdout) == (0, "\n" * 9)
 
 
-def test_a_command_inside_a_job_never_starts_an_embedded_cluster(cluster, tmp_path):
-    done = cluster.cplane("run", "--env", f"CPLANE_HOME={tmp_path}", sys.executable, "-m", "controlplane", "jobs")
-    assert done.returncode == 2
-    assert "inside a job" in done.stderr
+def test_a_command_inside_a_job_reaches_that_jobs_cluster_and_never_starts_an_embedded_one(cluster, tmp_path):
+    inside = ("run", "-J", "outer", "--env", f"CPLANE_HOME={tmp_path}", sys.executable, "-m", "controlplane")
+    assert "outer" in cluster.ok(*inside, "jobs")
+    refused = cluster.cplane(*inside, "drain", "node1")
+    assert (refused.returncode, "inside a job" in refused.stderr) == (1, True)
     assert not os.listdir(tmp_path)

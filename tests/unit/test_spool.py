@@ -85,7 +85,7 @@ def test_output_expires_by_its_allocations_end_unless_it_is_still_held(tmp_path,
         fill(writer, 20)
     for segment in tmp_path.glob("spool/*/*/*"):
         os.utime(segment, (time.time() - 500,) * 2)
-    writers[2].note_end()
+    writers[2].close()
     assert retention.is_due(".", 100)
     retention.remove_old_output(100, held={3})()
     assert {segment.stem for segment in tmp_path.glob("spool/*/*/*")} == {"2", "3"}

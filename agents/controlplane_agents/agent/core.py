@@ -169,6 +169,9 @@ class AgentCore:
                 self._world.log("error", "the manager does not accept this node", cause=event["message"])
             case _ if deposed:
                 pass
+            case "node.answer":
+                if owner := self.holdings.owners.get(event["launch"]):
+                    self._world.to_keeper(owner, event)
             case "node.resync":
                 self._ticket = event["ticket"]
                 self._start_session()
@@ -288,6 +291,9 @@ class AgentCore:
                 self.holdings.note(owner, report)
         elif kind == "keeper.log":
             self._world.log("warning", "a keeper has a fault", owner=owner, cause=event["message"])
+        elif kind == "keeper.request":
+            if self.holdings.owners.get(event["launch"]) == owner:
+                self._world.publish({**event, "type": "node.request", "node": self._spec.name})
         elif ROUTES[kind].exchange == REPLIES and to:
             self._world.publish(event, to[0])
         elif to and self.holdings.owners.get(event.get("launch")) == owner:

@@ -81,5 +81,9 @@ def open_mpi(scratch: str, crowded: bool) -> dict[str, str]:
     return {
         "OMPI_MCA_schizo": "^orte",  # Or Open MPI 4 ignores PMIx, and runs each rank as a job of its own.
         **({"OMPI_MCA_mpi_oversubscribe": "1"} if crowded else {}),  # A waiting rank then yields its CPU.
-        **{f"OMPI_MCA_{component}_backing_directory": scratch for component in _SHARED_MEMORY_USERS},
+        **shared_memory_folders(scratch),
     }
+
+
+def shared_memory_folders(scratch: str) -> dict[str, str]:
+    return {f"OMPI_MCA_{component}_backing_directory": scratch for component in _SHARED_MEMORY_USERS}

@@ -21,6 +21,10 @@ class Hub:
         self.mail = Mail(self.overflow)
         self.modex: dict[int, Callable[[int, Done], None]] = {}
         """By step: how to get what a rank here has given PMIx."""
+        self.callers: dict[int, Callable[[str, Any], None]] = {}
+        """By call: who takes the letters from its step's nodes."""
+        self.called: dict[int, Callable[[Any], None]] = {}
+        """By step: who takes those from its caller."""
         self._nodes = nodes
         self._positions = {name: position for position, name in enumerate(nodes)}
         self._node = node
@@ -104,6 +108,11 @@ class Hub:
                 self._names.lookup(letter["name"], letter["wait"], answer)
             case "name.unpublish":
                 answer(self._names.unpublish(letter["name"]))
+            case kind if kind.startswith("call.") and "number" in letter:
+                if letter["number"] in self.callers:
+                    self.callers[letter["number"]](self._nodes[letter["source"]], letter)
+            case kind if kind.startswith("call.") and letter["step"] in self.called:
+                self.called[letter["step"]](letter)
 
     def _transmit(self, messages: list[Outgoing]) -> None:
         self._used = True

@@ -4,7 +4,7 @@ import bisect
 import itertools
 from functools import cached_property
 
-from controlplane_schemas.events.jobs import JobSpec
+from controlplane_schemas.events.jobs import JobSpec, Program
 from controlplane_schemas.events.nodes import Launch
 from controlplane_schemas.ranks import rank_map, ranks_at
 
@@ -13,22 +13,32 @@ class Layout:
     """One step, seen from one of its nodes."""
 
     def __init__(self, cluster: str, job: int, spec: JobSpec, launch: Launch, node: str) -> None:
+        self.cluster = cluster
         self.job = job
         self.step = launch.get("step", 0)
         self.key = f"{cluster}-{launch['id']}"
         """Unique to this attempt at this step, in any cluster."""
         self.node = node
-        self.nodes = launch["nodes"]
-        self.counts = launch["counts"]
+        self.is_script = "batch" in spec and not self.step
+        self.nodes = [node] if self.is_script else launch["nodes"]
+        self.counts = [1] if self.is_script else launch["counts"]
         self.position = self.nodes.index(node)
         self.size = sum(self.counts)
         self.distribution = spec.get("distribution", "block")
         self.ranks = ranks_at(self.counts, self.position, self.distribution)
-        self.programs = spec["programs"]
+        self.programs: list[Program] = [{**spec["programs"][0], "tasks": 1}] if self.is_script else spec["programs"]
         self.cwd = spec["cwd"]
         self.routing = spec.get("routing")
         self.origin = launch.get("origin")
-        self.job_nodes = self.origin["job_nodes"] if self.origin else self.nodes
+        self.caller = launch.get("caller")
+        self.slurm_step = self.step - ("batch" in spec)
+        """Slurm counts from the first step after the script."""
+        self.has_ranks = not (self.is_script or (self.caller and self.caller["bare"]))
+        """Otherwise its process only starts others, and must not pass an identity on to them."""
+        reads = spec.get("stdin") and not self.origin
+        self.readers = [rank for rank in self.ranks if not rank or spec.get("broadcast")] if reads else []
+        """The ranks here that take the input of whoever started the step."""
+        self.job_nodes = self.origin["job_nodes"] if self.origin else launch.get("extent", launch)["nodes"]
 
     @cached_property
     def ranks_by_position(self) -> list[list[int]]:

@@ -127,7 +127,7 @@ class NativeSession:
         self._hub.lookup(map_name(_number(request, "step")), wait, reply)
 
     def _on_spawn(self, request: dict[str, Any], reply: Reply) -> None:
-        if self._layout.step and not self._layout.origin:
+        if self._layout.step and not (self._layout.origin or self._layout.caller):
             raise ValueError("a device cannot spawn; add to its topology instead")
         argv, cwd = [str(word) for word in request["argv"]], request["cwd"] and str(request["cwd"])
         tasks = _number(request, "ntasks")

@@ -11,6 +11,7 @@ from controlplane_agents.bootstrap.step import Bootstrap
 from controlplane_agents.devices.proxy import Proxy
 from controlplane_agents.keeper.children import Children
 from controlplane_agents.keeper.estate import Estate
+from controlplane_agents.keeper.holder import Holder
 from controlplane_agents.keeper.lifelines import Lifelines
 from controlplane_agents.keeper.part import Part
 from controlplane_agents.keeper.pmix_process import PmixProcesses
@@ -22,17 +23,18 @@ from controlplane_agents.keeper.scratch import Scratch
 from controlplane_agents.keeper.services import Services
 from controlplane_agents.keeper.streams import Streams
 from controlplane_agents.keeper.sweeper import Sweeper
+from controlplane_agents.keeper.task_sockets import TaskSockets
 from controlplane_agents.keeper.topology_part import TopologyPart
 from controlplane_agents.runtime.link import Link
 from controlplane_schemas import wire
 from controlplane_schemas.events.fields import Cause
-from controlplane_schemas.events.keeper import KeeperOrders
+from controlplane_schemas.events.keeper import KeeperOrders, KeeperRequest
 from controlplane_schemas.events.nodes import Launch, PartReport
 
 _ANSWER_FENCES_SECONDS = 600.0
 _BATCH_SECONDS = 0.01
 _REPORTS_AN_EVENT = 500
-AnyPart = Part | TopologyPart
+AnyPart = Part | TopologyPart | Holder
 
 
 def _machine() -> str:
@@ -59,12 +61,14 @@ class Keeper:
             Ports(),
             PmixProcesses(node, children),
             {},
+            {},
             self._transmit,
             self._on_change,
             lambda _: None,
             self._fail_job,
         )
         self._lifelines = Lifelines(node, self._cut_off)
+        self._task_sockets = TaskSockets(self)
         self._link: Link | None = None
         self._parts: dict[int, AnyPart] = {}
         self._slots: dict[int, list[AnyPart]] = {}
@@ -78,6 +82,7 @@ class Keeper:
         """Serve one agent after another. Return when there is none, and nothing is running."""
         listener.setblocking(False)
         ranks = await serve_ranks(self._estate.token, self)
+        await self._task_sockets.open(self._estate.token)
         while connection := await self._next_agent(listener):
             _, link = await self._loop.create_unix_connection(lambda: Link(self._receive), sock=connection)
             self._link = link
@@ -89,6 +94,7 @@ class Keeper:
             self._link = None
         listener.close()
         ranks.close()
+        self._task_sockets.close()
         self._estate.leave(self._reports())
 
     async def _next_agent(self, listener: socket.socket) -> socket.socket | None:
@@ -122,6 +128,8 @@ class Keeper:
                     self._take_orders(event)
                 case "output.read" | "input.write":
                     self._streams.serve(event, envelope["cluster"], lambda reply: link.relay(reply, to=envelope["to"]))
+                case "node.answer":
+                    self._task_sockets.answer(event["connection"], event["data"])
                 case "keeper.bury":
                     self._estate.bury(event["reports"])
                 case "keeper.ping":
@@ -158,7 +166,25 @@ class Keeper:
         part = self._parts.get(launch) or (self._device(launch) or (None,))[-1]
         return part.wireup.bootstrap if isinstance(part, Part) and part.phase == "running" else None
 
+    def parts_behind(self, pid: int) -> list[Part]:
+        parts = map(self._parts.get, self._services.sweeper.trace(pid))
+        return [part for part in parts if isinstance(part, Part) and part.phase == "running"]
+
+    @property
+    def is_starting_tasks(self) -> bool:
+        return self._services.children.backlog > 0
+
+    def may_start_steps(self, pid: int, launch: int) -> bool:
+        """Only in its own job, whatever its environment says. One user's jobs share this keeper."""
+        allocations = {part.allocation for part in self.parts_behind(pid)}
+        return launch in self._parts and allocations == {self._parts[launch].allocation}
+
+    def relay(self, request: KeeperRequest) -> None:
+        if self._link:
+            self._link.send(request)
+
     def _fail_job(self, allocation: int, cause: Cause) -> None:
+        """The earliest part comes first, and a later one's failure may be only its step's."""
         running = (part for part in self._parts.values() if part.allocation == allocation and part.phase == "running")
         if part := next(running, None):
             part.fail(cause)
@@ -182,11 +208,10 @@ class Keeper:
         if work := orders.get("work"):
             for launch in work["launches"]:
                 if launch["id"] not in self._parts and launch["id"] not in self._estate.reports:
-                    kind = TopologyPart if launch.get("topology") else Part
-                    part = self._parts[launch["id"]] = kind(
+                    part = self._parts[launch["id"]] = self._kind_of(launch)(
                         self._services, orders["cluster"], work, launch, orders["network"]
                     )
-                    self._slots.setdefault(part.slot, []).append(part)
+                    self._enqueue(part)
                     slots.add(part.slot)
                     if "lifeline" in launch:
                         self._lifelines.add(part.id, launch["lifeline"])
@@ -200,6 +225,19 @@ class Keeper:
             self._advance(slot)
         for forgotten in orders.get("forget", ()):
             self._forget(forgotten)
+
+    def _kind_of(self, launch: Launch) -> type[AnyPart]:
+        if launch.get("topology"):
+            return TopologyPart
+        return Part if launch["counts"][launch["nodes"].index(self._services.node)] else Holder
+
+    def _enqueue(self, part: AnyPart) -> None:
+        """A later step goes with its allocation, ahead of those that are queued behind that."""
+        chain = self._slots.setdefault(part.slot, [])
+        if chain and chain[0].allocation == part.allocation:
+            chain.insert(1, part)
+        else:
+            chain.append(part)
 
     def _tell_parent(self, launch: Launch) -> None:
         origin = launch.get("origin")
@@ -218,9 +256,8 @@ class Keeper:
         """Start all steps of the slot's first allocation."""
         self._lifelines.check_if_due()
         chain = self._slots.get(slot, [])
-        for part in chain:
-            if part.phase == "queued" and part.allocation == chain[0].allocation:
-                part.start()
+        for part in [part for part in chain if part.phase == "queued" and part.allocation == chain[0].allocation]:
+            part.start()
 
     def _on_change(self, launch: int) -> None:
         part = self._parts[launch]

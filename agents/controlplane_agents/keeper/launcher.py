@@ -1,25 +1,30 @@
 """Opens a step's files and starts its processes. This runs in a spawning thread, and touches nothing of the loop's."""
 
 import contextlib
+import fcntl
 import os
+import shutil
 import socket
 import subprocess
+import termios
 import time
+from functools import partial
 from typing import NamedTuple
 
-from controlplane_agents.bootstrap import environment as bootstrap_environment
 from controlplane_agents.bootstrap.layout import Layout
 from controlplane_agents.keeper import outfiles
 from controlplane_agents.keeper.diagnosis import Attempt, StartError, diagnose
 from controlplane_agents.keeper.placement import Placement, pinned
-from controlplane_agents.keeper.sweeper import MARKER
+from controlplane_agents.keeper.tools import Tools
+from controlplane_agents.keeper.variables import Variables, own_user
 from controlplane_schemas.causes import CLUSTER_FAULT
 from controlplane_schemas.events.jobs import JobSpec
 from controlplane_schemas.events.nodes import Launch
-from controlplane_schemas.frames import STDERR, STDOUT
+from controlplane_schemas.frames import STDERR, STDOUT, STREAM_NAMES
 
-_DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 _NULL = os.open(os.devnull, os.O_RDONLY)
+_take_terminal = partial(fcntl.ioctl, 0, termios.TIOCSCTTY, 0)
+"""Runs between fork and exec. It takes no lock, so other threads do it no harm."""
 
 
 class Started(NamedTuple):
@@ -40,32 +45,44 @@ class Launcher:
         self._spec = spec
         self._launch = launch
         self._layout = layout
-        self._marker = marker
+        self.variables = Variables(spec, launch, layout, marker, placement)
+        self._script_command: list[str] = []
         self._umask = spec.get("umask", 0o022)
         output, error = spec.get("output"), spec.get("error") or spec.get("output")
         self._targets: dict[int, int | str] = {
-            stream: outfiles.STREAM_NAMES.get(name, name) if name else stream
+            stream: STREAM_NAMES.get(name, name) if name else stream
             for stream, name in ((STDOUT, output), (STDERR, error))
         }
         """For each stream of a task: a stream of the spool, or a file's pattern."""
-        self._variables: dict[str, str] = {}
         self._files: dict[str, int] = {}
         self._paths: dict[tuple[int, int], str] = {}
         self._sizes_before: dict[str, int] = {}
 
+    def use_tools(self, tools: Tools) -> None:
+        """On the loop, before anything is started."""
+        self.variables.tools_folder = tools.bin
+        if self._layout.is_script:
+            self._script_command = tools.script_command(self._spec["batch"]["script"])
+
+    def _path(self, pattern: str, rank: int) -> str:
+        layout, name = self._layout, self._spec.get("name", "")
+        step = None if layout.is_script else layout.slurm_step
+        names = outfiles.Names(
+            layout.job, self._launch.get("index"), name, layout.node, layout.position, step, own_user()[0]
+        )
+        return os.path.join(self._spec["cwd"], outfiles.expand(pattern, names, rank))
+
     def open_files(self) -> None:
         layout, index = self._layout, self._launch.get("index")
-        names = outfiles.Names(layout.job, index, self._spec.get("name", ""), layout.node)
         for stream, pattern in self._targets.items():
             if isinstance(pattern, int):
                 continue
             # Never wipe what an earlier step or attempt, or another element of the array, has written.
             first = layout.step == 0 and self._launch.get("attempt", 1) == 1
-            truncate = first and (index is None or outfiles.uses(pattern, "ja"))
+            is_own = layout.caller is not None or (first and (index is None or outfiles.uses(pattern, "jJa")))
+            truncate = is_own and not self._spec.get("append")
             for rank in layout.ranks:
-                path = self._paths[rank, stream] = os.path.join(
-                    self._spec["cwd"], outfiles.expand(pattern, names, rank)
-                )
+                path = self._paths[rank, stream] = self._path(pattern, rank)
                 if path not in self._files:
                     self._files[path] = self._open(path, truncate)
                     self._sizes_before[path] = 0 if truncate else os.fstat(self._files[path]).st_size
@@ -100,6 +117,8 @@ class Launcher:
     def start(self, local_rank: int) -> Started:
         rank = self._layout.ranks[local_rank]
         argv = self._layout.programs[self._layout.app_number(rank)]["argv"]
+        if self._script_command:
+            argv = [*self._script_command, *argv[1:]]
         ours: list[int] = []
         theirs: list[int] = []
 
@@ -109,33 +128,47 @@ class Launcher:
             os.set_blocking(kept, False)
             return kept, given
 
-        environment = self._environment(rank, local_rank)
+        environment = self.variables.for_rank(rank, local_rank)
+        feed: int | None
+        window = self._spec.get("terminal") if rank == 0 else None
         try:
-            pipes = {target: pair(*os.pipe()) for target in set(self._targets.values()) if isinstance(target, int)}
-            ends = [
-                pipes[target][1] if isinstance(target, int) else self._files[self._paths[rank, stream]]
-                for stream, target in self._targets.items()
-            ]
-            reads_input = rank == 0 and self._layout.step == 0 and self._spec.get("stdin")
-            feed, stdin = pair(*reversed(os.pipe())) if reads_input else (None, _NULL)
+            if window:
+                master, stdin = pair(*os.openpty())
+                termios.tcsetwinsize(master, (window["rows"], window["columns"]))
+                ours.append(os.dup(master))
+                pipes, ends, feed = {STDOUT: (master, stdin)}, [stdin, stdin], ours[-1]
+            else:
+                pipes = {each: pair(*os.pipe()) for each in set(self._targets.values()) if isinstance(each, int)}
+                ends = [
+                    pipes[target][1] if isinstance(target, int) else self._files[self._paths[rank, stream]]
+                    for stream, target in self._targets.items()
+                ]
+                feed, stdin = pair(*reversed(os.pipe())) if rank in self._layout.readers else (None, _NULL)
+            if "input" in self._spec:
+                theirs.append(stdin := self._open_input(self._path(self._spec["input"], rank)))
             pmi, their_pmi = pair(*(end.detach() for end in socket.socketpair()))
-            environment["PMI_FD"] = str(their_pmi)
+            if self._layout.has_ranks:
+                environment["PMI_FD"] = str(their_pmi)
             began = time.monotonic()
             with pinned(self._placement.cpus(local_rank)):
                 process = subprocess.Popen(
                     argv,
+                    executable=self._in_folder(argv[0], environment["PATH"]),
                     stdin=stdin,
                     stdout=ends[0],
                     stderr=ends[1],
                     cwd=self._spec["cwd"],
                     env=environment,
-                    pass_fds=(their_pmi,),
+                    pass_fds=(their_pmi,) if self._layout.has_ranks else (),
+                    preexec_fn=_take_terminal if window else None,
                     start_new_session=True,
                     umask=self._umask,
                 )
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, subprocess.SubprocessError, StartError) as error:
             for descriptor in ours:
                 os.close(descriptor)
+            if isinstance(error, StartError):
+                raise
             if isinstance(error, OSError):
                 raise diagnose(error, Attempt(argv[0], self._spec["cwd"], environment["PATH"])) from None
             raise StartError("invalid", CLUSTER_FAULT, f"could not be started: {error}") from None
@@ -145,36 +178,20 @@ class Launcher:
         process.returncode = 0  # Or subprocess would reap it behind the keeper's back.
         return Started(rank, process.pid, began, {stream: kept for stream, (kept, _) in pipes.items()}, pmi, feed)
 
-    def set_variables(self, defaults: dict[str, str], identity: dict[str, str]) -> None:
-        layout, launch, spec = self._layout, self._launch, self._spec
-        threads = spec.get("cpus_per_task", None if spec.get("exclusive") else 1)
-        self._variables = variables = {
-            "PATH": _DEFAULT_PATH,
-            **({"OMP_NUM_THREADS": str(threads)} if threads else {}),
-            **defaults,
-            **bootstrap_environment.without_identity(spec.get("env", {})),
-            **identity,
-            "PWD": spec["cwd"],
-            MARKER: self._marker,
-            "CPLANE_JOB_ID": str(layout.job),
-            "CPLANE_STEP_ID": str(layout.step),
-            "CPLANE_SIZE": str(layout.size),
-            "CPLANE_NODE": layout.node,
-            "CPLANE_ATTEMPT": str(launch.get("attempt", 1)),
-        }
-        optional = {
-            "CPLANE_BROKER": None,
-            "CPLANE_ARRAY_INDEX": launch.get("index"),
-            "CPLANE_LINE": launch.get("line"),
-            "CPLANE_RESERVATION": spec.get("reservation"),
-        }
-        for name, value in optional.items():
-            if value is None:
-                variables.pop(name, None)
-            else:
-                variables[name] = str(value)
+    def _in_folder(self, program: str, search_path: str) -> str | None:
+        """Slurm's and MPI's launchers also look in the working folder, after PATH."""
+        if "/" in program or not (self._layout.caller and "batch" in self._spec):
+            return None
+        here = os.path.join(self._spec["cwd"], program)
+        return here if os.path.isfile(here) and not shutil.which(program, path=search_path) else None
 
-    def _environment(self, rank: int, local_rank: int) -> dict[str, str]:
-        own = bootstrap_environment.for_rank(rank, local_rank, "PMIX_NAMESPACE" in self._variables)
-        own["CUDA_VISIBLE_DEVICES"] = self._placement.visible_gpus(local_rank)
-        return {**self._variables, **own, "CPLANE_RANK": str(rank), "CPLANE_LOCAL_RANK": str(local_rank)}
+    @staticmethod
+    def _open_input(path: str) -> int:
+        try:
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        except OSError as error:
+            raise StartError(
+                "bad_input", CLUSTER_FAULT, f"cannot read its input from {path}: {error.strerror}"
+            ) from None
+        os.set_blocking(descriptor, True)
+        return descriptor

@@ -5,15 +5,9 @@ import os
 import re
 from typing import NamedTuple
 
-from controlplane_schemas.frames import STDERR, STDOUT
 from controlplane_schemas.names import job_label
 
-_PATTERN = re.compile(r"%([0-9]{0,2})([%jAatxN])")
-STREAM_NAMES = {
-    **dict.fromkeys(("/dev/stdout", "/dev/fd/1", "/proc/self/fd/1"), STDOUT),
-    **dict.fromkeys(("/dev/stderr", "/dev/fd/2", "/proc/self/fd/2"), STDERR),
-}
-"""These mean the job's own streams. Opened, they would be the keeper's."""
+_PATTERN = re.compile(r"%([0-9]{0,2})([%jJAastxNnu])")
 
 
 class Names(NamedTuple):
@@ -21,6 +15,10 @@ class Names(NamedTuple):
     element: int | None
     job_name: str
     node: str
+    position: int
+    step: int | None
+    """None for a batch script."""
+    user: str
 
 
 def expand(pattern: str, names: Names, rank: int) -> str:
@@ -28,13 +26,17 @@ def expand(pattern: str, names: Names, rank: int) -> str:
     values = {
         "%": "%",
         "j": job_label(names.job, names.element),
+        "J": job_label(names.job, names.element) + ("" if names.step is None else f".{names.step}"),
+        "s": "batch" if names.step is None else names.step,
+        "n": names.position,
+        "u": names.user,
         "A": names.job,
         "a": names.element or 0,
         "t": rank,
         "x": names.job_name.replace("/", "_").replace("\0", "_"),
         "N": names.node,
     }
-    return _PATTERN.sub(lambda match: str(values[match[2]]).zfill(int(match[1] or 0) * (match[2] in "jAat")), pattern)
+    return _PATTERN.sub(lambda match: str(values[match[2]]).zfill(int(match[1] or 0) * (match[2] in "jAastn")), pattern)
 
 
 def uses(pattern: str, letters: str) -> bool:

@@ -1,18 +1,32 @@
 """Moves one allocation's output from its tasks' pipes to the spool, no faster than an attached client reads."""
 
 import asyncio
+import contextlib
+import errno
 import fcntl
 import os
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from controlplane_agents.keeper.spool import SpoolFull, SpoolWriter
+from controlplane_agents.keeper.spool import SpoolFull
 from controlplane_schemas.limits import KIB, MIB
 
 _READ_BYTES = 256 * KIB
 TAIL_BYTES = 4 * KIB
 _WINDOW_BYTES = 8 * MIB
 _READER_GONE_SECONDS = 60.0
+
+
+class Sink(Protocol):
+    """A spool, or the way to a step's caller."""
+
+    end: int
+
+    def write(self, step: int, rank: int, stream: int, data: bytes) -> None: ...
+
+    def discard_before(self, offset: int) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Source(NamedTuple):
@@ -25,7 +39,10 @@ class Source(NamedTuple):
 
 
 class Output:
-    def __init__(self, spool: SpoolWriter, paced: bool, on_growth: Callable[[], None]) -> None:
+    def __init__(self, spool: Sink, paced: bool, on_growth: Callable[[], None], window: int | None = None) -> None:
+        """With a `window` of its own, it waits for its reader however long that takes."""
+        self._window = window or _WINDOW_BYTES
+        self._gives_up = window is None
         self.spool = spool
         self.users = 0
         self.last_errors: dict[int, dict[int, bytes]] = {}
@@ -47,7 +64,7 @@ class Output:
     def _on_readable(self, pipe: int) -> None:
         if self._move(pipe) == 0:
             self._remove(pipe)
-        elif self._paced and self.spool.end - self._delivered > _WINDOW_BYTES:
+        elif self._paced and self.spool.end - self._delivered > self._window:
             for each in self._sources:
                 self._loop.remove_reader(each)
             self._wait_for_reader()
@@ -58,6 +75,10 @@ class Output:
             data = os.read(pipe, _READ_BYTES)
         except BlockingIOError:
             return None
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            return 0  # A terminal that nobody has open any more.
         if data:
             self.write(self._sources[pipe], data)
         return len(data)
@@ -75,6 +96,12 @@ class Output:
             source.on_full(error)
         self._on_growth()
 
+    def keep_copy(self, step: int, rank: int, stream: int, data: bytes) -> None:
+        """Of what has gone elsewhere too, so a full disk is no failure."""
+        with contextlib.suppress(SpoolFull):
+            self.spool.write(step, rank, stream, data)
+        self._on_growth()
+
     def _remove(self, pipe: int) -> None:
         self._loop.remove_reader(pipe)
         del self._sources[pipe]
@@ -83,7 +110,7 @@ class Output:
     def drain(self, step: int) -> None:
         """Take what a step's pipes hold, and close them, even if some other process has the far end open."""
         for pipe in [pipe for pipe, source in self._sources.items() if source.step == step]:
-            left = fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)
+            left = _READ_BYTES if os.isatty(pipe) else fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)
             while left > 0 and (moved := self._move(pipe)):
                 left -= moved
             self._remove(pipe)
@@ -93,7 +120,7 @@ class Output:
         self._paced = True
         self._delivered = max(self._delivered, offset)
         self.spool.discard_before(offset)
-        if self._patience and self.spool.end - self._delivered <= _WINDOW_BYTES:
+        if self._patience and self.spool.end - self._delivered <= self._window:
             self._resume()
         elif self._patience:
             self._wait_for_reader()
@@ -104,8 +131,9 @@ class Output:
         self._patience = self._loop.call_later(_READER_GONE_SECONDS, self._stop_pacing)
 
     def _stop_pacing(self) -> None:
-        self._paced = False
-        self._resume()
+        if self._gives_up:
+            self._paced = False
+            self._resume()
 
     def _resume(self) -> None:
         if self._patience:
@@ -116,5 +144,4 @@ class Output:
 
     def close(self) -> None:
         self._resume()
-        self.spool.note_end()
         self.spool.close()

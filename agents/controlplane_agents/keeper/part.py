@@ -9,6 +9,9 @@ from typing import Literal
 
 from controlplane_agents.bootstrap.layout import Layout
 from controlplane_agents.keeper.accounts import Accounts, last_lines, read_end
+from controlplane_agents.keeper.calls import Calls
+from controlplane_agents.keeper.commons import Commons
+from controlplane_agents.keeper.deadlines import deadlines_of
 from controlplane_agents.keeper.diagnosis import StartError, bad_exit, shortage
 from controlplane_agents.keeper.launcher import Launcher, Started
 from controlplane_agents.keeper.memory import MemoryGuard
@@ -18,11 +21,16 @@ from controlplane_agents.keeper.pmi_socket import PmiSocket
 from controlplane_agents.keeper.services import Owner, Services
 from controlplane_agents.keeper.spool import SpoolFull
 from controlplane_agents.keeper.sweeper import send_signal
+from controlplane_agents.keeper.tools import Tools
+from controlplane_agents.keeper.trees import Task
+from controlplane_agents.keeper.uplink import Uplink
 from controlplane_agents.keeper.wireup import Wireup
+from controlplane_agents.steps.invocation import Setting
 from controlplane_schemas import causes
 from controlplane_schemas.events.fields import Cause
 from controlplane_schemas.events.keeper import Network
 from controlplane_schemas.events.nodes import Directive, Launch, PartReport, Work
+from controlplane_schemas.names import job_label
 from controlplane_schemas.timing import FAILURE_GRACE_SECONDS, GRACE_SECONDS
 
 LINGER_SECONDS = 0.5
@@ -38,6 +46,7 @@ class Part:
         self.phase: Literal["queued", "running", "ended", "returned"] = "queued"
         self._services = services
         self._cluster = cluster
+        self._launch = launch
         self._spec = spec = work["spec"]
         self._layout = layout = Layout(cluster, work["job"], spec, launch, services.node)
         marker, settings = services.sweeper.marker(self.id), services.settings
@@ -45,16 +54,19 @@ class Part:
         self._launcher = Launcher(spec, launch, layout, marker, self._placement)
         self._accounts = Accounts(services.children)
         self._memory: MemoryGuard | None = None
-        if (limit := spec.get("memory_limit")) and limit["mib"]:
+        self._jobs_mib = launch["extent"].get("memory_limit_mib", 0) if "extent" in launch else 0
+        limit = spec.get("memory_limit") or {"mib": self._jobs_mib, "per": "node"}
+        if limit["mib"]:
             self._memory = MemoryGuard(limit, marker, services.sampler, settings["cgroup"], self._out_of_memory)
         self.last_words = ""
         self.wireup = Wireup(
             services, cluster, launch, layout, network, Owner(self.fail, self._has_news, self._complain)
         )
-        self._time_left = launch["origin"].get("time_left") if "origin" in launch else spec.get("time_limit")
         self._loop = asyncio.get_running_loop()
-        reads_input = spec.get("stdin") and layout.step == 0 and layout.ranks[0] == 0
-        self._feed = services.streams.open_feed(self.allocation) if reads_input else None
+        self.calls = Calls(self._loop.call_later, self._report_calls)
+        self._uplink: Uplink | None = None
+        self._worst = 0
+        self._feed = services.streams.open_feed(self.allocation) if layout.readers and not layout.step else None
         self._news: PartReport = {"launch": self.id, "state": "running"}
         self._output: Output
         self._alive: dict[int, PmiSocket] = {}
@@ -71,6 +83,8 @@ class Part:
 
     def report(self) -> PartReport | None:
         """None while there is nothing to say but that it is held."""
+        if "calls" in self._news and self.phase == "running":
+            self._news["calls"] = self.calls.news()
         return self._news.copy() if len(self._news) > 2 or self._news["state"] != "running" else None
 
     @property
@@ -79,19 +93,36 @@ class Part:
 
     @property
     def answers_for_others(self) -> bool:
+        if self._uplink and self.wireup.hub.answers_for_others:
+            return True
         return self.wireup.in_use and not self._stop_signal and self.wireup.bootstrap.answers_for_others
+
+    @property
+    def setting(self) -> Setting:
+        return Setting(
+            job_label(self._layout.job, self._launch.get("index")), self._spec, self._launcher.variables.added
+        )
+
+    @property
+    def tools_folder(self) -> str | None:
+        return self._launcher.variables.tools_folder
 
     def start(self) -> None:
         services = self._services
         self.phase, self._spawning, self._began = "running", "busy", self._loop.time()
         services.sweeper.begin(self.id)
-        attached = self._spec.get("attached", False)
-        self._output = services.streams.open_output(self._cluster, self.allocation, self._layout.step, attached)
-        if (limit := self._spec.get("time_limit")) and self._time_left is not None:
-            message = f"it reached its time limit of {limit:g} s"
-            cause = causes.cause("timeout", "time_limit", causes.TIME_LIMIT, message)
-            self._set_timer("limit", self._time_left, partial(self.fail, cause, min(GRACE_SECONDS, limit / 4)))
-        if self._layout.size > 1:
+        if self._layout.caller:
+            self._uplink = Uplink(self.wireup.hub, self._spec, self._layout, self._open_spool, self.signal_groups)
+        self._output = self._uplink.output if self._uplink else self._open_spool()
+        for deadline in deadlines_of(self._spec, self._launch, self.fail, self._warn):
+            self._set_timer(*deadline)
+        try:
+            self._join_commons()
+        except OSError as error:
+            self._spawned((self._layout.ranks[0], shortage(error)))
+            return
+        # Among Slurm's variables, Open MPI 4 will not run even a single rank without PMIx.
+        if self._layout.size > 1 or (self._layout.has_ranks and "batch" in self._spec):
             self._preparation = asyncio.create_task(self._prepare())
             return
         try:
@@ -99,8 +130,42 @@ class Part:
         except StartError as error:
             self._spawned((0, error))
             return
-        self._launcher.set_variables(*self.wireup.variables(self._placement.crowded))
+        self._launcher.variables.settle(*self.wireup.variables(self._placement.crowded))
         services.children.in_thread(lambda: self._open_files() or self._spawn())
+
+    def _open_spool(self) -> Output:
+        attached = self._spec.get("attached", False)
+        return self._services.streams.open_output(self._cluster, self.allocation, self._layout.step, attached)
+
+    def _join_commons(self) -> None:
+        services, spec = self._services, self._spec
+        if self.allocation not in services.commons:
+            fail_job = partial(services.fail_job, self.allocation)
+            services.commons[self.allocation] = Commons(services.node, services.sampler, fail_job)
+        commons = services.commons[self.allocation]
+        commons.users += 1
+        if self._uplink and self._jobs_mib:
+            commons.limit_memory(self._jobs_mib)
+        if "batch" in spec or "terminal" in spec or commons.tools:
+            commons.tools = commons.tools or Tools(services.scratch)
+            self._launcher.use_tools(commons.tools)
+
+    def _leave_commons(self) -> None:
+        commons = self._services.commons[self.allocation]
+        commons.leave(self._services.sweeper.marker(self.id))
+        if not commons.users:
+            del self._services.commons[self.allocation]
+
+    def _warn(self, number: int) -> None:
+        if not self._layout.is_script:
+            self.signal_groups(number)
+        for pid in self._alive if self._layout.is_script else ():
+            send_signal(pid, number)
+
+    def _report_calls(self) -> None:
+        if self.phase == "running":
+            self._news["calls"] = []  # Filled in when the report is made.
+            self._services.changed(self.id)
 
     def _open_files(self) -> Callable[[], None] | None:
         """In a spawning thread. What it returns reports a failure."""
@@ -119,7 +184,7 @@ class Part:
         try:
             if not self._stop_signal:
                 await self.wireup.prepare(self._spec)
-                self._launcher.set_variables(*self.wireup.variables(self._placement.crowded))
+                self._launcher.variables.settle(*self.wireup.variables(self._placement.crowded))
         except OSError as error:
             self._spawned((self._layout.ranks[0], shortage(error)))
         except StartError as error:
@@ -164,11 +229,14 @@ class Part:
         self._accounts.follow(task.pid)
         if self._memory:
             self._memory.add(task.rank, task.pid)
+            self._services.commons[self.allocation].add_task(
+                Task(task.pid, task.rank, self._services.sweeper.marker(self.id))
+            )
         self._alive[task.pid] = PmiSocket(task.pmi, task.rank, lambda: self.wireup.bootstrap)
         for stream, pipe in task.pipes.items():
             self._output.add(pipe, self._source(task.rank, stream))
-        if self._feed and task.stdin is not None:
-            self._feed.connect(task.stdin)
+        if task.stdin is not None and (feed := self._uplink.feeds[task.rank] if self._uplink else self._feed):
+            feed.connect(task.stdin)
         for number in self._early_signals:
             send_signal(-task.pid, number)
         self._services.children.watch(task.pid, task.time, partial(self._on_exit, task))
@@ -196,14 +264,20 @@ class Part:
         self._exit_codes[task.rank] = code if code >= 0 else 128 - code
         finalized = not self.wireup.in_use or self.wireup.bootstrap.leave(task.rank) or self._layout.size == 1
         if task.rank not in self._doomed and (how := bad_exit(code, finalized)):
-            self._blame(self._rank_failure(task.rank, *how))
+            # The peers of a rank that has left MPI without a word would wait for it for ever.
+            self._blame(self._rank_failure(task.rank, *how), fatal=bool(self._uplink) and not finalized)
         self._finish_if_over()
 
     def _out_of_memory(self, rank: int, what: str) -> None:
-        self._blame(self._rank_failure(rank, "memory_limit", 128 + signal.SIGKILL, what))
+        failure = self._rank_failure(rank, "memory_limit", 128 + signal.SIGKILL, what)
+        if "memory_limit" not in self._spec:  # The limit was its job's.
+            self._services.fail_job(self.allocation, failure)
+        self._blame(failure)
 
-    def _blame(self, failure: Cause) -> None:
-        if not self._spec.get("keep_going"):
+    def _blame(self, failure: Cause, fatal: bool = False) -> None:
+        if not self._stop_signal:
+            self._worst = max(self._worst, failure["exit_code"])
+        if fatal or not self._spec.get("keep_going"):
             self.fail(failure)
         elif not self._stop_signal and "failure" not in self._news:
             self._news["failure"] = failure
@@ -214,22 +288,29 @@ class Part:
         return self.wireup.bootstrap.doomed if self.wireup.in_use else set()
 
     def _rank_failure(self, rank: int, reason: str, code: int, what: str) -> Cause:
-        return causes.rank_failure(reason, code, rank, self._layout.node, what, self._layout.step)
+        failure = causes.rank_failure(reason, code, rank, self._layout.node, what, self._layout.step)
+        if self._layout.is_script:
+            failure["message"] = failure["message"].replace("rank 0", "the script", 1)
+        return failure
 
     def _finish_if_over(self) -> None:
         awaits_verdict = self._doomed and not self._stop_signal
         if self._spawning == "done" and not (self._alive or self._sweeping or awaits_verdict):
             self._sweeping = True
-            if limit := self._timers.pop("limit", None):
-                limit.cancel()
+            for name in [name for name in self._timers if name.endswith("limit")]:
+                self._timers.pop(name).cancel()
             kill_at = self._loop.time() + LINGER_SECONDS if self._kill_at is None else self._kill_at
             self._services.sweeper.finish(self.id, kill_at, partial(self.wireup.close, self._end))
 
     def _end(self) -> None:
         self._output.drain(self._layout.step)
-        if self._output.spool.end:
-            self._news["output"] = self._output.spool.end
-        self._services.streams.close_output(self.allocation)
+        if spooled := self._uplink.copy if self._uplink else self._output:
+            if spooled.spool.end:
+                self._news["output"] = spooled.spool.end
+            self._services.streams.close_output(self.allocation)
+        if self._uplink:
+            self._output.close()
+        self._leave_commons()
         self._news["exit_codes"] = [self._exit_codes.get(rank) for rank in self._layout.ranks]
         self._news["elapsed"] = round(self._loop.time() - self._began, 6)
         if self.wireup.in_use:
@@ -247,10 +328,14 @@ class Part:
         self.last_words = last_lines(errors)
         if self.last_words and (self._stop_signal or "failure" in self._news):
             self._news["stderr_tail"] = self.last_words
+        if self._uplink:
+            self._uplink.sign_off(not (self._stop_signal or "failure" in self._news), self._worst)
         self._close("ended")
 
     def _close(self, phase: Literal["ended", "returned"]) -> None:
         self.phase = self._news["state"] = phase
+        if "calls" in self._news:
+            self._news["calls"] = self.calls.close()
         while self._timers:
             self._timers.popitem()[1].cancel()
         if self._feed:
@@ -266,6 +351,8 @@ class Part:
             self._close("ended" if "stop" in directive else "returned")
         if self.phase not in ("queued", "running"):
             return
+        if "answer" in directive:
+            self.calls.take_answer(directive["answer"])
         if (new := directive.get("signal_count", 0) - self._signals_taken) > 0:
             self._signals_taken += new
             for number in directive.get("signals", [])[-new:]:
@@ -274,7 +361,7 @@ class Part:
             self._stop(directive["stop"], directive.get("grace", GRACE_SECONDS))
 
     def fail(self, cause: Cause, grace: float = FAILURE_GRACE_SECONDS) -> None:
-        """End the whole job, unless it is being ended already."""
+        """End the whole job, or only the step if it has a caller, unless it is being ended already."""
         if self.phase == "running" and not self._stop_signal:
             self._news["cause"] = cause
             self._services.changed(self.id)
@@ -295,7 +382,8 @@ class Part:
         self._stop_signal = number
         self._kill_at = self._loop.time() + (0 if number == signal.SIGKILL else grace)
         if self._alive or self._spawning == "busy" or self._services.children.has_orphans():
-            for each in (number, signal.SIGCONT):  # A stopped process would not see the first.
+            hang_up = [signal.SIGHUP] if "terminal" in self._spec else []  # An interactive shell ignores the others.
+            for each in (number, *hang_up, signal.SIGCONT):  # A stopped process would not see the first.
                 self.signal_groups(each)
                 self._services.sweeper.signal_others(self.id, each)
         if number != signal.SIGKILL:
@@ -308,6 +396,7 @@ class Part:
     def signal_groups(self, number: int) -> None:
         if self.phase == "queued" or self._spawning != "done":
             self._early_signals.append(number)
+        self.calls.expect_signal(number, self._alive)
         for pid in self._alive:
             send_signal(-pid, number)
 

@@ -16,13 +16,14 @@ class Placement:
         cpus, gpus, cpu_ids = settings["pin_to"], settings["gpus"], launch.get("cpu_ids", ())
         # An order may be older than a restart of the agent with less to offer.
         self._cpus = [cpus[at] for at in cpu_ids] if max(cpu_ids, default=0) < len(cpus) else []
-        self._gpus = [gpus[at] for at in launch.get("gpu_ids", ()) if at < len(gpus)]
-        later_step = launch.get("step", 0) > 0
+        self.gpus = [gpus[at] for at in launch.get("gpu_ids", ()) if at < len(gpus)]
+        # A script, or a spawned step, has no CPUs or GPUs of its own.
+        borrows = "caller" not in launch and (launch.get("step", 0) > 0 or "batch" in spec)
         cpus_each, gpus_each = spec.get("cpus_per_task", 1), spec.get("gpus_per_task", 0)
-        shares_cpus = later_step or spec.get("exclusive") or tasks * cpus_each > len(self._cpus)
+        shares_cpus = borrows or spec.get("exclusive") or tasks * cpus_each > len(self._cpus)
         self._cpus_each = 0 if shares_cpus else cpus_each
-        self._gpus_each = 0 if later_step or tasks * gpus_each > len(self._gpus) else gpus_each
-        self.crowded = bool(self._cpus) and (later_step or tasks > len(self._cpus))
+        self._gpus_each = 0 if borrows or tasks * gpus_each > len(self.gpus) else gpus_each
+        self.crowded = bool(self._cpus) and (borrows or tasks > len(self._cpus))
         """Its tasks are confined to CPUs that they must take turns on."""
 
     def cpus(self, local_rank: int) -> list[int]:
@@ -31,7 +32,7 @@ class Placement:
 
     def visible_gpus(self, local_rank: int) -> str:
         each = self._gpus_each
-        return ",".join(self._gpus[local_rank * each : (local_rank + 1) * each] if each else self._gpus)
+        return ",".join(self.gpus[local_rank * each : (local_rank + 1) * each] if each else self.gpus)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from controlplane_agents.bootstrap.native import NativeSession
 from controlplane_agents.bootstrap.step import Bootstrap
 from controlplane_agents.devices.proxy import Proxy
 from controlplane_agents.runtime.link import Link
-from controlplane_agents.runtime.sockets import peer_uid, rank_address
+from controlplane_agents.runtime.sockets import peer_pid, peer_uid, rank_address
 from controlplane_schemas import wire
 
 
@@ -21,6 +21,8 @@ class Directory(Protocol):
     def bootstrap_of(self, launch: int) -> Bootstrap | None: ...
 
     def device_of(self, launch: int) -> Proxy | None: ...
+
+    def may_start_steps(self, pid: int, launch: int) -> bool: ...
 
 
 class _Connection(Link):
@@ -64,9 +66,17 @@ class _Connection(Link):
             self._refuse(request.get("id"), "its keeper runs no such rank")
             return
         session = NativeSession(bootstrap, rank, self._send_now)
-        self._handle, self._on_close = session.take, session.close
+        self._handle, self._on_close = partial(self._pass_on, session, launch), session.close
         self._on_overflow = partial(bootstrap.hub.overflow, (bootstrap.layout.step, rank))
-        session.take(request)
+        self._handle(request)
+
+    def _pass_on(self, session: NativeSession, launch: int, request: dict[str, Any]) -> None:
+        is_spawn = request.get("op") == "spawn"
+        if is_spawn and not self._directory.may_start_steps(peer_pid(self.transport.get_extra_info("socket")), launch):
+            message = "this process is not a task of the job that it names; a step starts only in its own job"
+            self._send_now({"id": request.get("id"), "outcome": "invalid", "message": message})
+        else:
+            session.take(request)
 
     def _refuse(self, request_id: object, message: str) -> None:
         self.send({"id": request_id, "outcome": "invalid", "message": message})

@@ -16,6 +16,15 @@ def remove_folder(path: str) -> None:
     shutil.rmtree(path, ignore_errors=True)
 
 
+def _places() -> list[str]:
+    return [_SHARED_MEMORY, tempfile.gettempdir(), "/var/tmp"]
+
+
+def _can_run_from(folder: str) -> bool:
+    is_plain = not set(folder) & set(" \t\n:")
+    return is_plain and os.access(folder, os.W_OK) and not os.statvfs(folder).f_flag & os.ST_NOEXEC
+
+
 class Scratch:
     def __init__(self, token: str) -> None:
         self._prefix = f"cplane-{token}-"
@@ -24,9 +33,16 @@ class Scratch:
     def make(self, name: object) -> str:
         return tempfile.mkdtemp(prefix=f"{self._prefix}{name}-", dir=self._parent)
 
+    def make_for_programs(self, name: str) -> str:
+        """Containers and hardened machines let nothing be run from some of these places."""
+        return tempfile.mkdtemp(
+            prefix=f"{self._prefix}{name}-", dir=next(filter(_can_run_from, _places()), self._parent)
+        )
+
     def remove_all(self) -> None:
-        for path in glob.glob(f"{glob.escape(self._parent)}/{self._prefix}*"):
-            remove_folder(path)
+        for parent in _places():
+            for path in glob.glob(f"{glob.escape(parent)}/{self._prefix}*"):
+                remove_folder(path)
 
 
 def remove_abandoned_memory(since: float) -> None:

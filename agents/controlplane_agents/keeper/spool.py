@@ -71,7 +71,7 @@ class SpoolWriter:
         length = HEADER.size + len(data)
         start = self.end
         if start % SEGMENT_BYTES + length >= SEGMENT_BYTES:
-            self.close()
+            self._close_segment()
             start += SEGMENT_BYTES - start % SEGMENT_BYTES
         segment, position = divmod(start, SEGMENT_BYTES)
         try:
@@ -108,13 +108,14 @@ class SpoolWriter:
             self._discarded += 1
             os.truncate(f"{self._path}.{self._discarded}", 0)
 
-    def note_end(self) -> None:
+    def close(self) -> None:
         """Output is kept from the allocation's end, which may come long after its last line."""
+        self._close_segment()
         if self.end:
             with contextlib.suppress(OSError):
                 os.utime(f"{self._path}.0")
 
-    def close(self) -> None:
+    def _close_segment(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None

@@ -133,6 +133,17 @@ class Sweeper:
     def marker(self, launch: int) -> str:
         return f"{self._token}.{launch}"
 
+    def trace(self, pid: int) -> list[int]:
+        """The launch that a process descends from. For an orphan in a session of its own, all that it may be from."""
+        launch_of = {pid: launch for launch, pids in self._sessions.items() for pid in pids}
+        while process := find_process(pid):
+            if process.session in launch_of:
+                return [launch_of[process.session]]
+            if process.parent == os.getpid():
+                return list(self._sessions)
+            pid = process.parent
+        return []
+
     def signal_others(self, launch: int, number: int) -> None:
         """Signal the descendants that have left their task's process group."""
         self._signals.append((launch, number))

@@ -53,13 +53,17 @@ class Wireup:
     def in_use(self) -> bool:
         return "bootstrap" in vars(self)
 
-    @cached_property
-    def bootstrap(self) -> Bootstrap:
+    @property
+    def hub(self) -> Hub:
         services, layout, allocation = self._services, self._layout, self._launch["allocation"]
         if allocation not in services.hubs:
             host = self._host(allocation, partial(services.fail_job, allocation))
             services.hubs[allocation] = Hub(layout.job_nodes, layout.node, layout.routing, host)
-        bootstrap = Bootstrap(layout, services.hubs[allocation], self._host(self._launch["id"], self._owner.fail))
+        return services.hubs[allocation]
+
+    @cached_property
+    def bootstrap(self) -> Bootstrap:
+        bootstrap = Bootstrap(self._layout, self.hub, self._host(self._launch["id"], self._owner.fail))
         if self._places:
             bootstrap.set_places(self._places)
         return bootstrap
@@ -86,6 +90,8 @@ class Wireup:
     def prepare_alone(self) -> None:
         bootstrap = self.bootstrap if self._layout.origin or self.in_use else None  # Others may ask for its map.
         self._places = [self._own_place()]
+        if self._layout.caller and not self._layout.has_ranks:
+            self._scratch = self._services.scratch.make(self._launch["id"])
         if bootstrap:
             bootstrap.set_places(self._places)
 
@@ -106,6 +112,10 @@ class Wireup:
     def variables(self, crowded: bool) -> tuple[dict[str, str], dict[str, str]]:
         """Those that the user may override, and those that say who the ranks are."""
         layout = self._layout
+        if not layout.has_ranks:
+            # Two nodes may be one machine, and the daemons of Open MPI's launcher name their files after that.
+            folders = environment.shared_memory_folders(self._scratch) if self._scratch else {}
+            return {**environment.network_defaults(self._network, self._places, False), **folders}, {}
         defaults = environment.network_defaults(self._network, self._places, layout.origin is None)
         identity = environment.for_step(layout, self._launch.get("attempt", 1), self._places)
         if self._scratch:

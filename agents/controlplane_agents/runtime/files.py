@@ -70,5 +70,8 @@ def load_json(path: str) -> Any:
 @contextlib.contextmanager
 def short_address(path: str) -> Iterator[str]:
     """A socket's address holds 107 bytes, so name the folder by a descriptor."""
+    if path.startswith("\0"):  # An abstract one is in no folder.
+        yield path
+        return
     with opened_folder(path, os.O_PATH) as folder:
         yield f"/proc/self/fd/{folder}/{os.path.basename(path)}"

@@ -41,6 +41,10 @@ def peer_uid(connection: socket.socket) -> int:
     return int(_PEER.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))[1])
 
 
+def peer_pid(connection: socket.socket) -> int:
+    return int(_PEER.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))[0])
+
+
 def rank_address(token: str) -> str:
     """A keeper's socket for its ranks. It is abstract, because they may be unable to enter the agent's folder."""
     return f"\0cplane-{token}"

@@ -43,6 +43,28 @@ class MemoryLimit(TypedDict):
     per: Literal["task", "node"]
 
 
+class Batch(TypedDict):
+    script: Annotated[str, Length(0, limits.MAX_SCRIPT_BYTES)]
+    """It runs once, on the first node, with the first program's arguments. That program's tasks are only room."""
+    variables: dict[str, str]
+    """The `SLURM_*` variables that repeat what was asked for."""
+    fills: bool
+    """It gave no number of tasks, so it has room for as many as its CPUs allow."""
+
+
+class Forewarning(TypedDict):
+    signal: SignalNumber
+    seconds: Seconds
+    """Before the time limit."""
+    script: bool
+    """For the batch script's own process, and not for its steps."""
+
+
+class Window(TypedDict):
+    rows: Annotated[int, Between(0, 65535)]
+    columns: Annotated[int, Between(0, 65535)]
+
+
 class JobSpec(TypedDict):
     programs: Programs
     cwd: Path
@@ -84,6 +106,25 @@ class JobSpec(TypedDict):
     """A client reads the output as it comes, and the job is slowed to its pace."""
     stdin: NotRequired[bool]
     """Rank 0 reads what `input.write` sends, instead of /dev/null."""
+    broadcast: NotRequired[bool]
+    """In a step with a caller: every rank reads that input."""
+    terminal: NotRequired[Window]
+    """Rank 0's three streams are a terminal of this size."""
+    input: NotRequired[Path]
+    """Each task reads this file."""
+    append: NotRequired[bool]
+    """Its output files are not emptied first."""
+    batch: NotRequired[Batch]
+    warning: NotRequired[Forewarning]
+    partition: NotRequired[Annotated[list[Name], Length(1, 64)]]
+    """Classes or labels, any of which will do. The manager turns it into a class or a constraint."""
+    exclude: NotRequired[Annotated[list[NodeName], Length(1, limits.MAX_NODES)]]
+    most_nodes: NotRequired[Annotated[int, Between(1, limits.MAX_NODES)]]
+    """The manager raises `nodes` as far as this, if fewer could never hold the job."""
+    singleton: NotRequired[bool]
+    """The manager makes it depend on its owner's other jobs of the same name."""
+    no_requeue: NotRequired[bool]
+    """If it is preempted, it does not start again."""
 
 
 class Target(TypedDict):
@@ -187,6 +228,22 @@ class TaskGroup(TypedDict):
     exit_codes: list[int | None]
 
 
+class StepView(TypedDict):
+    """A step that was started inside the job."""
+
+    step: int
+    name: str
+    command: list[str] | None
+    """Only for the owner and admins, as is `message`."""
+    state: JobState
+    exit_code: int | None
+    message: str
+    ntasks: int
+    nodes: list[str]
+    started: float | None
+    ended: float | None
+
+
 class JobStatus(Reply):
     type: Literal["reply.job"]
     job: JobView
@@ -198,6 +255,8 @@ class JobDetail(Reply):
     spec: JobSpec | None
     """Without the environment, and only for the owner and admins."""
     tasks: list[TaskGroup]
+    steps: list[StepView]
+    """Like `tasks`, it leaves out the earlier ones of very many."""
     expected_start: float | None
     cpu_seconds: float | None
     peak_mib: int | None

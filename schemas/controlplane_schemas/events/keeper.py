@@ -3,7 +3,7 @@
 from typing import Literal, NotRequired, TypedDict
 
 from controlplane_schemas.events.fields import Seconds, Sentence, Token
-from controlplane_schemas.events.nodes import Directive, PartReport, Work
+from controlplane_schemas.events.nodes import Directive, PartReport, Relayed, Work
 
 
 class KeeperHello(TypedDict):
@@ -22,6 +22,10 @@ class KeeperReport(TypedDict):
 class KeeperLog(TypedDict):
     type: Literal["keeper.log"]
     message: Sentence
+
+
+class KeeperRequest(Relayed):
+    type: Literal["keeper.request"]
 
 
 class Network(TypedDict):

@@ -7,6 +7,7 @@ number their changes, and a gap on either side starts a new session.
 from typing import Annotated, Literal, NotRequired, TypedDict
 
 from controlplane_schemas import limits
+from controlplane_schemas.events.calls import Call, CallAnswer, Caller, Changes, Extent
 from controlplane_schemas.events.fields import (
     Between,
     Cause,
@@ -43,6 +44,7 @@ class Directive(TypedDict):
     revision: NotRequired[Natural]
     """Of its devices, if it is a topology."""
     assignment: NotRequired[Assignment]
+    answer: NotRequired[CallAnswer]
 
 
 class Spawn(TypedDict):
@@ -72,7 +74,10 @@ class Origin(TypedDict):
 
 
 class Launch(TypedDict):
-    """One step of one allocation. A node runs the part of it that `nodes` and `counts` give it."""
+    """One step of one allocation. A node runs the part of it that `nodes` and `counts` give it.
+
+    A batch script's counts are 1 for the first node and 0 for the others, which only hold the allocation.
+    """
 
     id: Natural
     allocation: Natural
@@ -84,6 +89,10 @@ class Launch(TypedDict):
     nodes: list[str]
     counts: list[int]
     origin: NotRequired[Origin]
+    caller: NotRequired[Caller]
+    changes: NotRequired[Changes]
+    extent: NotRequired[Extent]
+    """In a batch job, and for any step that has a caller."""
     topology: NotRequired[bool]
     cpu_ids: NotRequired[list[int]]
     """The allocation's on this node, counted from 0 among those that the node offers. Absent if it is overcommitted."""
@@ -124,6 +133,7 @@ class PartReport(TypedDict):
     bootstrap: NotRequired[Literal["initialized", "finalized"]]
     spawns: NotRequired[list[Spawn]]
     """Those whose step has not arrived yet."""
+    calls: NotRequired[list[Call]]
     exit_codes: NotRequired[Annotated[list[int | None], Length(0, limits.MAX_TASKS)]]
     elapsed: NotRequired[Seconds]
     cpu_seconds: NotRequired[Annotated[float, Between(0, limits.MAX_INTEGER)]]
@@ -186,6 +196,24 @@ class Report(TypedDict):
     closing: NotRequired[Closing]
     log_level: NotRequired[LogLevel]
     """Absent for info."""
+
+
+class Relayed(TypedDict):
+    launch: Natural
+    connection: Natural
+    data: bytes
+    """A whole message of requests, or of replies."""
+
+
+class NodeRequest(Relayed):
+    """What a task of a launch on this node asks, as its job's owner."""
+
+    type: Literal["node.request"]
+    node: NodeName
+
+
+class NodeAnswer(FromManager, Relayed):
+    type: Literal["node.answer"]
 
 
 class Welcome(FromManager):

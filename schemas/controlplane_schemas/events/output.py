@@ -4,7 +4,7 @@ from typing import Annotated, Literal, NotRequired, TypedDict
 
 from controlplane_schemas import limits
 from controlplane_schemas.events.fields import Between, Length, Name, Natural, NodeName, Reply, Request
-from controlplane_schemas.events.jobs import JobView, Target
+from controlplane_schemas.events.jobs import JobView, Target, Window
 
 
 class Locate(Request, Target):
@@ -70,6 +70,8 @@ class Write(NodeRequest):
     offset: Natural
     data: Annotated[bytes, Length(0, limits.MAX_CHUNK_BYTES)]
     last: bool
+    window: NotRequired[Window]
+    """The new size of its terminal."""
 
 
 class Written(Reply):
