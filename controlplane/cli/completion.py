@@ -70,7 +70,7 @@ def _add_command(commands: Any, path: list[str], summary: str, typed: list[str])
         actions = parser.add_subparsers(parser_class=argparse.ArgumentParser)
         for name, (_, meaning) in own.actions.items():
             _add_command(actions, [*path, name], meaning, rest)
-    if "PROGRAM" in (own.usage or ""):
+    if any(operand in (own.usage or "") for operand in ("PROGRAM", "SCRIPT")):
         parser.add_argument("program", nargs=argparse.REMAINDER).completer = FilesCompleter()
     for argument in own._actions:
         argument.default = argparse.SUPPRESS if argument.dest == "broker" else argument.default

@@ -3,6 +3,7 @@
 EXAMPLES = {
     "run": ("-n 4 hostname", "-N 2 -n 8 -t 30m ./solver input.dat"),
     "submit": ("-t 2h --mem 8G ./solver", "--array 1-1000%50 -o out.%a ./analyse"),
+    "batch": ("job.sh", "-N 2 -t 30 job.sh input.dat"),
     "wait": ("42 43", "--all"),
     "logs": ("42", "-f -l 42_7"),
     "jobs": ("--watch", "--me --state failed,timeout --since yesterday"),

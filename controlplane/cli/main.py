@@ -14,6 +14,7 @@ from controlplane_agents.runtime.heap import keep_large_blocks
 COMMANDS = {
     "run": ("launch", "run a job, and stream its output back"),
     "submit": ("launch", "queue a job, and print its id"),
+    "batch": ("batch", "queue a Slurm batch script, and print its id"),
     "wait": ("jobs", "wait for jobs to end"),
     "logs": ("logs", "print a job's output"),
     "jobs": ("jobs", "list jobs"),
@@ -44,6 +45,7 @@ COMMANDS = {
 }
 """Each with its module in this package, which is imported only when needed."""
 _KNOWN_ELSEWHERE = {
+    "batch": "sbatch qsub bsub",
     "jobs": "squeue sacct qstat ps ls list queue",
     "nodes": "sinfo",
     "cancel": "scancel qdel kill",
