@@ -1,0 +1,1 @@
+"""Batch scripts of the usual kinds, and what a real Slurm made of each."""
