@@ -2,13 +2,14 @@
 
 import argparse
 
-from benchmarks import footprint, jobs, mpi
+from benchmarks import footprint, jobs, mpi, steps
 from benchmarks.timing import scratch_and_broker
 
 PARTS = {
     "tasks": jobs.tasks,
     "launch": jobs.launch,
     "latency": jobs.latency,
+    "steps": steps.in_a_row,
     "mpi": mpi.programs,
     "output": jobs.output,
     "first": footprint.first_command,
