@@ -29,6 +29,7 @@ def in_a_row(folder, broker, tasks=1):
         for _ in range(ROUNDS):
             for name, (submit, env) in rivals.items():
                 times[name].append(_seconds_inside(submit, env, folder, tasks))
+                print(f"{name}: {times[name][-1]:.2f} s", file=sys.stderr)
     medians = {name: statistics.median(each) for name, each in times.items()}
     print(f"{STEPS} steps of -n {tasks} in a row, s: median of {ROUNDS}, and the range")
     for name, each in times.items():

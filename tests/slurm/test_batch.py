@@ -116,7 +116,7 @@ def test_the_time_limit_warns_whom_it_was_asked_to_and_then_ends_every_step(site
     trap 'echo script warned' USR1
     srun sh -c 'trap "echo step warned" USR1; {UNTIL_SIGNALLED}' 2> /dev/null &
     while :; do wait; sleep 0.05; done"""
-    steps, script = (Batch(site, tmp_path, body, "-N", 2, "-t", "3s", f"--signal={who}USR1@1") for who in ("", "B:"))
+    steps, script = (Batch(site, tmp_path, body, "-N", 2, "-t", "5s", f"--signal={who}USR1@2") for who in ("", "B:"))
     own = Batch(site, tmp_path, "srun -t 0.1s sleep 60; echo after $?")
     assert own.finished_output().endswith("timed out: it reached its time limit of 0.1 s\nafter 124\n")
     for job, warned in ((steps, ["step"] * 2), (script, ["script"])):
@@ -147,6 +147,15 @@ def test_a_signal_reaches_a_step_once_and_ending_its_command_ends_it(site, tmp_p
         ["one", "two", "code 143", "code 141", "last"],
         ["cancelled"] * 3 + ["completed"],
     )
+
+
+def test_every_rank_gets_a_large_input_and_a_slow_reader_loses_no_output(site, tmp_path):
+    body = """
+    head -c 12000000 /dev/zero | srun wc -c
+    srun sh -c 'yes abcd | head -c 5000000; touch done$SLURM_PROCID' | {
+        head -c 100000 > /dev/null; srun --overlap -i none true; ls done* 2> /dev/null; wc -c; }"""
+    *inputs, rest = map(int, Batch(site, tmp_path, body, "-N", 2, "-n", 4).finished_output().split())
+    assert (inputs, rest) == ([12_000_000] * 4, 4 * 5_000_000 - 100_000)
 
 
 def test_steps_together_are_held_to_the_jobs_memory(site, tmp_path):

@@ -2,6 +2,7 @@
 
 import signal
 from collections.abc import Callable
+from functools import partial
 
 from controlplane_agents.keeper.sampler import Budget, Sampler
 from controlplane_agents.keeper.sweeper import send_signal
@@ -46,3 +47,19 @@ class Commons:
             self._sampler.discard(self._budget)
             if self.tools:
                 self.tools.remove()
+
+
+class AllCommons:
+    def __init__(self, node: str, sampler: Sampler, fail_job: Callable[[int, Cause], None]) -> None:
+        self._new: Callable[[int], Commons] = lambda allocation: Commons(node, sampler, partial(fail_job, allocation))
+        self._by_allocation: dict[int, Commons] = {}
+
+    def join(self, allocation: int) -> Commons:
+        commons = self._by_allocation[allocation] = self._by_allocation.get(allocation) or self._new(allocation)
+        commons.users += 1
+        return commons
+
+    def leave(self, allocation: int, marker: str) -> None:
+        self._by_allocation[allocation].leave(marker)
+        if not self._by_allocation[allocation].users:
+            del self._by_allocation[allocation]

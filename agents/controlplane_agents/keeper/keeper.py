@@ -10,6 +10,7 @@ from typing import Any
 from controlplane_agents.bootstrap.step import Bootstrap
 from controlplane_agents.devices.proxy import Proxy
 from controlplane_agents.keeper.children import Children
+from controlplane_agents.keeper.commons import AllCommons
 from controlplane_agents.keeper.estate import Estate
 from controlplane_agents.keeper.holder import Holder
 from controlplane_agents.keeper.lifelines import Lifelines
@@ -49,19 +50,20 @@ class Keeper:
         self._loop.set_exception_handler(self._on_exception)
         children, self._streams = Children(), Streams()
         sweeper = Sweeper(children, estate.token, self._warn)
+        sampler = Sampler(children.from_thread, self._warn)
         self._services = Services(
             node,
             _machine(),
             {"pin_to": [], "gpus": [], "cgroup": None},
             children,
-            Sampler(children.from_thread, self._warn),
+            sampler,
             sweeper,
             self._streams,
             Scratch(estate.token),
             Ports(),
             PmixProcesses(node, children),
             {},
-            {},
+            AllCommons(node, sampler, self._fail_job),
             self._transmit,
             self._on_change,
             lambda _: None,

@@ -49,15 +49,15 @@ class Part:
         self._launch = launch
         self._spec = spec = work["spec"]
         self._layout = layout = Layout(cluster, work["job"], spec, launch, services.node)
-        marker, settings = services.sweeper.marker(self.id), services.settings
+        self._marker, settings = services.sweeper.marker(self.id), services.settings
         self._placement = Placement(settings, spec, launch, len(layout.ranks))
-        self._launcher = Launcher(spec, launch, layout, marker, self._placement)
+        self._launcher = Launcher(spec, launch, layout, self._marker, self._placement)
         self._accounts = Accounts(services.children)
         self._memory: MemoryGuard | None = None
         self._jobs_mib = launch["extent"].get("memory_limit_mib", 0) if "extent" in launch else 0
         limit = spec.get("memory_limit") or {"mib": self._jobs_mib, "per": "node"}
         if limit["mib"]:
-            self._memory = MemoryGuard(limit, marker, services.sampler, settings["cgroup"], self._out_of_memory)
+            self._memory = MemoryGuard(limit, self._marker, services.sampler, settings["cgroup"], self._out_of_memory)
         self.last_words = ""
         self.wireup = Wireup(
             services, cluster, launch, layout, network, Owner(self.fail, self._has_news, self._complain)
@@ -69,6 +69,7 @@ class Part:
         self._feed = services.streams.open_feed(self.allocation) if layout.readers and not layout.step else None
         self._news: PartReport = {"launch": self.id, "state": "running"}
         self._output: Output
+        self._commons: Commons
         self._alive: dict[int, PmiSocket] = {}
         self._exit_codes: dict[int, int] = {}
         self._spawning: Literal["busy", "preparing", "done"] = "done"
@@ -99,9 +100,8 @@ class Part:
 
     @property
     def setting(self) -> Setting:
-        return Setting(
-            job_label(self._layout.job, self._launch.get("index")), self._spec, self._launcher.variables.added
-        )
+        job = job_label(self._layout.job, self._launch.get("index"))
+        return Setting(job, self._spec, self._launcher.variables.added)
 
     @property
     def tools_folder(self) -> str | None:
@@ -138,23 +138,12 @@ class Part:
         return self._services.streams.open_output(self._cluster, self.allocation, self._layout.step, attached)
 
     def _join_commons(self) -> None:
-        services, spec = self._services, self._spec
-        if self.allocation not in services.commons:
-            fail_job = partial(services.fail_job, self.allocation)
-            services.commons[self.allocation] = Commons(services.node, services.sampler, fail_job)
-        commons = services.commons[self.allocation]
-        commons.users += 1
+        commons = self._commons = self._services.commons.join(self.allocation)
         if self._uplink and self._jobs_mib:
             commons.limit_memory(self._jobs_mib)
-        if "batch" in spec or "terminal" in spec or commons.tools:
-            commons.tools = commons.tools or Tools(services.scratch)
+        if "batch" in self._spec or "terminal" in self._spec or commons.tools:
+            commons.tools = commons.tools or Tools(self._services.scratch)
             self._launcher.use_tools(commons.tools)
-
-    def _leave_commons(self) -> None:
-        commons = self._services.commons[self.allocation]
-        commons.leave(self._services.sweeper.marker(self.id))
-        if not commons.users:
-            del self._services.commons[self.allocation]
 
     def _warn(self, number: int) -> None:
         if not self._layout.is_script:
@@ -229,9 +218,7 @@ class Part:
         self._accounts.follow(task.pid)
         if self._memory:
             self._memory.add(task.rank, task.pid)
-            self._services.commons[self.allocation].add_task(
-                Task(task.pid, task.rank, self._services.sweeper.marker(self.id))
-            )
+            self._commons.add_task(Task(task.pid, task.rank, self._marker))
         self._alive[task.pid] = PmiSocket(task.pmi, task.rank, lambda: self.wireup.bootstrap)
         for stream, pipe in task.pipes.items():
             self._output.add(pipe, self._source(task.rank, stream))
@@ -310,7 +297,7 @@ class Part:
             self._services.streams.close_output(self.allocation)
         if self._uplink:
             self._output.close()
-        self._leave_commons()
+        self._services.commons.leave(self.allocation, self._marker)
         self._news["exit_codes"] = [self._exit_codes.get(rank) for rank in self._layout.ranks]
         self._news["elapsed"] = round(self._loop.time() - self._began, 6)
         if self.wireup.in_use:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from controlplane_agents.bootstrap.host import Transmit
 from controlplane_agents.bootstrap.hub import Hub
 from controlplane_agents.keeper.children import Children
-from controlplane_agents.keeper.commons import Commons
+from controlplane_agents.keeper.commons import AllCommons
 from controlplane_agents.keeper.pmix_process import PmixProcesses
 from controlplane_agents.keeper.ports import Ports
 from controlplane_agents.keeper.sampler import Sampler
@@ -39,8 +39,7 @@ class Services(NamedTuple):
     pmix: PmixProcesses
     hubs: dict[int, Hub]
     """By allocation."""
-    commons: dict[int, Commons]
-    """Also by allocation."""
+    commons: AllCommons
     transmit: Transmit
     changed: Callable[[int], None]
     """Tells of news about a launch."""

@@ -18,7 +18,8 @@ from controlplane_schemas.limits import MIB
 
 WINDOW_BYTES = MIB
 """How far a node's output may run ahead of the command."""
-_NOTICE_SECONDS = 2.0
+_NOTICE_SECONDS = 10.0
+"""The notice lands in the job's output, so a short wait is not worth one."""
 _LAST_OUTPUT_SECONDS = 300.0
 """A node that holds the rest of the output may be restarting."""
 _RANKS_OWN_END = ("exit_code", "signal")
