@@ -3,8 +3,9 @@
 import { h, svg } from "./dom.js";
 import { badge, link, note, number, sum, tally, tone } from "./parts.js";
 
-const [WIDTH, COLUMN_GAP, ROW_GAP, MARGIN, LOOP] = [176, 130, 18, 4, 34];
-const [TOP, PADDING, CELL, CELLS_A_ROW, LETTERS] = [46, 10, 13, 12, 20];
+const [WIDTH, COLUMN_GAP, ROW_GAP, MARGIN, DETOUR, LANE] = [176, 110, 18, 4, 16, 14];
+const WIDEST_TO_SHRINK = 1200;
+const [TOP, PADDING, CELL, CELLS_A_ROW, LETTERS] = [46, 10, 13, 12, 19];
 
 const shortened = (text, most) => (text.length > most ? `…${text.slice(1 - most)}` : text);
 
@@ -43,23 +44,17 @@ function drawBox({ name, state, counts, cells, x, y, height }) {
     cells.map(cell));
 }
 
-// An edge to the next column goes straight across. Any other goes below the boxes, or it would pass behind them.
-function drawEdge({ one_way: oneWay, label }, from, to, bottom) {
-  let path, x, y;
-  if (to.column === from.column + 1) {
-    const [x1, y1, x2, y2] = [from.x + WIDTH, from.y + from.height / 2, to.x, to.y + to.height / 2];
-    [x, y] = [(x1 + x2) / 2, (y1 + y2) / 2 - 6];
-    path = `M${x1} ${y1} C${x} ${y1} ${x} ${y2} ${x2} ${y2}`;
-  } else {
-    const [x1, x2] = [from.x + WIDTH * 0.7, to.x + WIDTH * 0.3];
-    const low = (from === to ? from.y + from.height : bottom) + LOOP;
-    [x, y] = [(x1 + x2) / 2, low + 4];
-    path = `M${x1} ${from.y + from.height} C${x1} ${low} ${x2} ${low} ${x2} ${to.y + to.height}`;
-  }
+// An edge to the next column goes straight across. Any other keeps to the gaps and to its own lane below the boxes.
+function drawEdge({ one_way: oneWay, label }, from, to, lane) {
+  const [x1, y1, x2, y2] = [from.x + WIDTH, from.y + from.height / 2, to.x, to.y + to.height / 2];
+  const x = (x1 + x2) / 2;
+  const [path, y] = lane
+    ? [`M${x1} ${y1 + 10} h${DETOUR} V${lane} H${x2 - DETOUR} V${y2 + 10} H${x2}`, lane + 4]
+    : [`M${x1} ${y1} C${x} ${y1} ${x} ${y2} ${x2} ${y2}`, (y1 + y2) / 2 - 6];
   return svg("g", { class: "edge" },
     svg("title", {}, label),
     svg("path", { d: path, "marker-end": "url(#arrow)", "marker-start": !oneWay && "url(#arrow)" }),
-    svg("text", { x, y }, shortened(label.replace(/ \(.*?\)/g, ""), LETTERS)));
+    svg("text", { x, y }, shortened(label.replace(/ \(.*?\)/g, ""), LETTERS - 3)));
 }
 
 function drawGraph({ boxes, edges, left_out: leftOut, is_wired: isWired }) {
@@ -67,14 +62,18 @@ function drawGraph({ boxes, edges, left_out: leftOut, is_wired: isWired }) {
   if (!edges.length) boxes.forEach((box, at) => (box.column = at % 3));
   const [width, bottom] = place(boxes);
   const named = new Map(boxes.map((box) => [box.name, box]));
-  const ends = edges.map((edge) => [edge, named.get(edge.source), named.get(edge.target)]);
-  const height = bottom + (ends.some(([, from, to]) => to.column !== from.column + 1) ? LOOP + 10 : 0);
+  let height = bottom;
+  const arrows = edges.map((edge) => {
+    const [from, to] = [named.get(edge.source), named.get(edge.target)];
+    return drawEdge(edge, from, to, to.column !== from.column + 1 && (height += LANE) - LANE / 2);
+  });
+  const size = { width: width + 2 * DETOUR, height, viewBox: `${-DETOUR} 0 ${width + 2 * DETOUR} ${height}` };
   const marker = { id: "arrow", viewBox: "0 0 8 8", refX: 8, refY: 4, markerWidth: 6, markerHeight: 6 };
   return [
     h("div", { class: "graph" },
-      svg("svg", { width, height, role: "img", "aria-label": "The topology's devices and channels" },
+      svg("svg", { ...size, class: width < WIDEST_TO_SHRINK && "fitted", role: "img", "aria-label": "The topology's devices and channels" },
         svg("marker", { ...marker, orient: "auto-start-reverse" }, svg("path", { d: "M0 0L8 4L0 8z" })),
-        ends.map((each) => drawEdge(...each, bottom)),
+        arrows,
         boxes.map(drawBox))),
     leftOut > 0 && note(`${number(leftOut)} more boxes are left out. See cplane topo state.`),
     !isWired && note("Only its owner and admins see its channels."),
