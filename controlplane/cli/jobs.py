@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from typing import Any, get_args, get_type_hints
 
 from controlplane.cli.attach import outcome
-from controlplane.cli.parsing import Parser, ask_for_each, checked, client_for, onlooker_for, short_text
+from controlplane.cli.parsing import Parser, ask_for_each, checked, client_for, short_text
 from controlplane.cli.terminal import duration, is_capable, print_json, print_json_list, print_table, say, tally
 from controlplane.cli.waiting import wait_with_progress
 from controlplane.client.client import Client, target
+from controlplane.client.connecting import as_onlooker
 from controlplane.client.results import Job
 from controlplane.errors import Refused
 from controlplane_schemas.units import one_of, parse_moment, parse_signal
@@ -89,7 +90,7 @@ def jobs(words: list[str]) -> int:
     with client_for(flags) as client:
         if flags.watch:
             client.status()  # This may start the embedded cluster, and say what is wrong.
-            _watch(onlooker_for(flags.broker), flags)
+            _watch(Client(as_onlooker(client.settings).broker, notify=say), flags)
         elif flags.json:
             print_json_list(map(job_json, _listed(client, flags)))
         else:

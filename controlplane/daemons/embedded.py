@@ -97,7 +97,6 @@ class EmbeddedCluster:
         controller_task = asyncio.create_task(controller.run())
         everything = [manager, *agent_tasks, gateway_task, controller_task]
         await self._unless_failed(everything, gateway.connected.wait())
-        await self._unless_failed(everything, controller.leading.wait())
         async with answering_health("embedded", [self._manager, controller, gateway, *agents]):
             on_ready()
             await self._unless_failed(everything, first_of(self._stop_asked.wait(), self._idle()))

@@ -1,6 +1,7 @@
 """What commands show on a terminal, and what they keep from a pipe."""
 
 import json
+import re
 import signal
 from pathlib import Path
 
@@ -93,12 +94,12 @@ def test_watch_follows_the_newest_jobs_within_the_screen(cluster):
 
 
 def test_watch_gives_a_pipe_each_change_and_leaves_a_stopped_cluster_alone(fresh):
-    watcher = fresh.popen("jobs", "--watch", "--json", env={"CPLANE_PATIENCE": "1s"})
+    watcher = fresh.popen("jobs", "--watch", "--json")
     assert json.loads(watcher.stdout.readline()) == []
     job = fresh.submit("-H", "true")
     assert [each["id"] for each in json.loads(watcher.stdout.readline())] == [job]
     fresh.ok("local", "stop")
-    assert watcher.wait(30) == 1
+    assert re.search("cannot reach the gateway|was stopped", watcher.stderr.readline())
     assert not (fresh.home / "embedded" / "gateway.sock").exists()
 
 
