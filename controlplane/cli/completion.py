@@ -17,7 +17,7 @@ from controlplane.cli.parsing import HelpShown, Parser, onlooker_for
 from controlplane.client.client import Client
 from controlplane.errors import ControlPlaneError
 
-_PATIENCE_SECONDS = 1.0
+_PATIENCE_SECONDS = 2.0
 _MOST_JOBS = 200
 
 

@@ -8,7 +8,7 @@ import pytest
 from controlplane import Client, OperationFailed
 from support import topologies
 from support.cluster import running_cluster
-from support.web import dashboard, fetch, panels
+from support.web import dashboard, fetch, panels, untroubled
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,11 @@ def test_pages_of_a_filter_follow_each_other(cluster, url):
         second = panels(url, "jobs", tab=tab, name="needle", after=first["next"])["jobs"]
         assert ([job["id"] for job in first["jobs"] + second["jobs"]], second["next"]) == (expected, None)
     assert panels(url, "jobs", tab="running")["jobs"]["jobs"] == []
-    assert "is not a job id" in panels(url, "job", job="x")["job"]["trouble"]
+    assert "is not a job id" in panels(url, "job", job="x", until=bool)["job"]["trouble"]
+
+
+def shows_the_error(found):
+    return untroubled(found) and found["topologies"]["list"][0]["state"] == "ERROR"
 
 
 def test_a_viewer_sees_only_what_its_user_may(cluster, url, broker, tmp_path):
@@ -55,11 +59,12 @@ def test_a_viewer_sees_only_what_its_user_may(cluster, url, broker, tmp_path):
         with pytest.raises(OperationFailed):
             alice.topologies.up(file, overcommit=True).configure()
     with dashboard(cluster, "--broker", broker.account_url("bob")) as bobs_url:
-        bobs, admins = (panels(each, "jobs", "job", "topologies", "events", job=job.id) for each in (bobs_url, url))
+        wanted = ("jobs", "job", "topologies", "events")
+        bobs, admins = (panels(each, *wanted, job=job.id, until=shows_the_error) for each in (bobs_url, url))
     for private in (secret, "told to fail", "push/pull"):
         assert (private in json.dumps(admins), private in json.dumps(bobs)) == (True, False)
     assert "in-the-environment" not in json.dumps(admins)
-    assert (bobs["job"]["job"]["state"], bobs["topologies"]["list"][0]["state"]) == ("failed", "ERROR")
+    assert bobs["job"]["job"]["state"] == "failed"
     assert [box["name"] for box in bobs["topologies"]["graph"]["boxes"]] == ["source", "worker", "sink"]
 
 

@@ -66,12 +66,13 @@ def test_a_failed_device_is_counted_under_any_name(watched, tmp_path):
     name = 'a"b\\c{d}'
     devices = topologies.device("good"), topologies.device("bad", fail_in="init")
     topology = topologies.up(watched, tmp_path, *devices, name=name)
-    assert scrape(watched, "manager")["devices", "IDLE", name] == 2
+    wait_until(lambda: scrape(watched, "manager").get(("devices", "IDLE", name)) == 2, "two idle devices")
     with pytest.raises(OperationFailed):
         topology.configure()
-    found = scrape(watched, "manager")
+    keys = [("devices", "ERROR", name), ("topology_failed", name)]
+    wait_until(lambda: [*map(scrape(watched, "manager").get, keys)] == [1, 1], "the failure to be counted")
     topology.down()
-    assert (found["devices", "ERROR", name], found["topology_failed", name]) == (1, 1)
+    assert not scrape(watched, "manager").keys() & keys
 
 
 def test_an_invalid_event_is_counted_by_whoever_refuses_it(watched):

@@ -94,6 +94,7 @@ def test_watch_follows_the_newest_jobs_within_the_screen(cluster):
 
 
 def test_watch_gives_a_pipe_each_change_and_leaves_a_stopped_cluster_alone(fresh):
+    fresh.ok("local", "start")
     watcher = fresh.popen("jobs", "--watch", "--json")
     assert json.loads(watcher.stdout.readline()) == []
     job = fresh.submit("-H", "true")

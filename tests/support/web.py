@@ -31,7 +31,12 @@ def dashboard(cluster, *flags):
     assert (process.returncode, "Traceback" in errors) == (0, False), errors
 
 
-def panels(url, *names, until=lambda _: True, **view):
+def untroubled(found):
+    """A slow machine may make the cluster or a node seem silent for a moment."""
+    return not any(panel.get("trouble") or panel.get("note") for panel in found.values())
+
+
+def panels(url, *names, until=untroubled, **view):
     """By name, as soon as they have all come and satisfy `until`."""
     found = {}
     with _DIRECT.open(f"{url}stream?{urllib.parse.urlencode(view)}", timeout=20) as stream:
