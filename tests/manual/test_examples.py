@@ -18,7 +18,7 @@ from support.manual import PAGES, ROOT, blocks_of
 
 SHELL = ("bash", "-e", "-o", "pipefail", "-c")
 INTERPRETERS = {"sh": SHELL, "bash": SHELL, "python": (sys.executable, "-c")}
-NOT_RUN = {"container", "hosts"}
+NOT_RUN = {"container", "hosts", "third-party"}
 MARKS = {"file", "rabbitmq", "until-stopped", *NOT_RUN}
 CANNOT_START = (125, 126, 127)
 
