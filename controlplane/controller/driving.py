@@ -6,9 +6,9 @@ import time
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from controlplane.controller.judging import binders
 from controlplane.controller.topology import Topology
 from controlplane_schemas.events.devices import UNIT_FAILED
+from controlplane_schemas.sockets import binders
 from controlplane_schemas.states import (
     CONFIGURE,
     ERROR,

@@ -39,11 +39,6 @@ def outputs(member: Member) -> set[str]:
     return {socket["link"] for socket in member["sockets"] if socket["type"] in SENDING}
 
 
-def binders(member: Member) -> set[str]:
-    """The paths of the devices that it connects to."""
-    return {peer.partition(" ")[0] for socket in member["sockets"] for peer in socket["peers"]}
-
-
 def counted_links(members: Members) -> set[str]:
     """Those on which each message that is sent is received once, by a device of this topology."""
     sockets = [socket for member in members.values() for socket in member["sockets"]]

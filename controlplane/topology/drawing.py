@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from controlplane_schemas.events.members import Member, Socket
+from controlplane_schemas.sockets import socket_name
 
 _SENDS_FIRST = ("push", "pub", "xpub", "req")
 _RECEIVES_FIRST = ("pull", "sub", "xsub", "rep")
@@ -74,7 +75,7 @@ def _edges(members: Sequence[Member], declarations: dict[str, str]) -> Iterator[
         for member in members
         for socket in member["sockets"]
     ]
-    sides = {f"{path} {socket['channel']} {socket['index']}": side for path, socket, side in sockets}
+    sides = {socket_name(path, socket): side for path, socket, side in sockets}
     fixed: dict[str, dict[Side, None]] = {}
     for _, socket, side in sockets:
         if socket["bind"]:

@@ -11,10 +11,11 @@ from controlplane.errors import UsageError
 from controlplane.topology.budget import Budget
 from controlplane.topology.checks import at, check_family, check_program, well_formed
 from controlplane.topology.endpoints import split_address
-from controlplane.topology.links import binds, label_links
+from controlplane.topology.links import label_links
 from controlplane.topology.wiring import SOCKET_BYTES, End, wire
 from controlplane_schemas.events.definition import Definition, Family, Format, Program
 from controlplane_schemas.events.members import Member, Socket
+from controlplane_schemas.sockets import binds
 
 MAX_DEVICE_PATH = 256
 _STRING_BYTES = 4  # Quotes and separators, so that empty strings are not free.

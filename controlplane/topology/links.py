@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from controlplane.errors import UsageError
 from controlplane.topology.endpoints import ANY_HOST, THIS_HOST, Place, place_of
-from controlplane_schemas.events.members import Member, Socket
+from controlplane_schemas.events.members import Member
+from controlplane_schemas.sockets import binds, socket_name
 
 PARTNERS = {
     "push": ("pull",),
@@ -20,14 +21,6 @@ PARTNERS = {
     "router": ("req", "dealer", "router"),
     "pair": ("pair",),
 }
-
-
-def socket_name(path: str, socket: Socket) -> str:
-    return f"{path} {socket['channel']} {socket['index']}"
-
-
-def binds(socket: Socket) -> bool:
-    return socket["automatic"] or bool(socket["bind"])
 
 
 def label_links(members: Sequence[Member], places: Mapping[str, str]) -> None:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from controlplane.errors import UsageError
 from controlplane.topology.budget import Budget
-from controlplane.topology.links import socket_name
 from controlplane_schemas.events.definition import Wiring
 from controlplane_schemas.events.members import Member, Socket
+from controlplane_schemas.sockets import socket_name
 from controlplane_schemas.spelling import did_you_mean
 
 SOCKET_BYTES = 32

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from controlplane_agents.bootstrap.hub import Hub
 from controlplane_agents.collective.gather import Gather
 from controlplane_schemas.events.members import Placed, Socket
+from controlplane_schemas.sockets import binds, device_of, socket_name
 
 _SHARE_OF_TIMEOUT = 0.9
 """A device gives up a little before its controller, so that it can say why."""
@@ -24,7 +25,7 @@ class Reservations(Protocol):
 
 
 def _key(member: Placed, socket: Socket) -> str:
-    return f"{member['path']} {socket['channel']} {socket['index']}"
+    return socket_name(member["path"], socket)
 
 
 def _name(key: str, bound: bool) -> str:
@@ -52,7 +53,7 @@ class Addresses:
         return re.sub(r"^tcp://(\*|0\.0\.0\.0):", f"tcp://{self._ports.public_host}:", best)
 
     def _binding(self, member: Placed) -> list[Socket]:
-        return [socket for socket in member["sockets"] if socket["automatic"] or socket["bind"]]
+        return [socket for socket in member["sockets"] if binds(socket)]
 
     def publish(self, member: Placed, bound: bool = True) -> None:
         for socket in self._binding(member):
@@ -94,7 +95,7 @@ class Addresses:
         """`done` gets the addresses of the member's peers, and the keys that were not published in time."""
         if operation != self._operation:
             self._operation, self._lookups = operation, {}
-        keys = [key for socket in member["sockets"] for key in socket["peers"] if key.split(" ")[0] not in skip]
+        keys = [key for socket in member["sockets"] for key in socket["peers"] if device_of(key) not in skip]
         gather: Gather[str, str] = Gather(keys)
 
         def take(key: str, address: str) -> None:
@@ -104,7 +105,7 @@ class Addresses:
         if not keys:
             done({}, [])
         for key in gather.missing:
-            node = member["peer_nodes"][key.split(" ")[0]]
+            node = member["peer_nodes"][device_of(key)]
             self._look_up(node, _name(key, bound), timeout * _SHARE_OF_TIMEOUT, partial(take, key))
 
     def _look_up(self, node: str, name: str, wait: float, then: Callable[[str], None]) -> None:

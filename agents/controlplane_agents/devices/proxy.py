@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from controlplane_agents.bootstrap.host import Later, Timer
 from controlplane_agents.devices.addresses import Addresses
 from controlplane_schemas.events.members import Placed
+from controlplane_schemas.sockets import binds
 from controlplane_schemas.states import (
     ERROR,
     ERROR_FOUND,
@@ -98,7 +99,7 @@ class Proxy:
             channels = {
                 f"chans.{socket['channel']}.{socket['index']}.{field}": value
                 for socket in self.member["sockets"]
-                for field, value in (("type", socket["type"]), ("method", _method(socket)))
+                for field, value in (("type", socket["type"]), ("method", "bind" if binds(socket) else "connect"))
             }
             self.properties = {"id": self.member["path"], **channels, **self.member["properties"], **self._overrides}
             self._alive, self._relaunch = True, False
@@ -263,7 +264,3 @@ class Proxy:
 
 OnChange = Callable[[Proxy, bool], None]
 """The flag says whether its state has changed, or only an outcome."""
-
-
-def _method(socket: Any) -> str:
-    return "bind" if socket["automatic"] or socket["bind"] else "connect"
