@@ -24,7 +24,6 @@ from controlplane_schemas.wire import Event
 
 _SEND_SECONDS = 10
 _ANSWER_SECONDS = 5
-_PROBE = wire.to_json({"v": wire.VERSION, "events": []}).encode()
 _PROBE_KEY = "probe"  # No queue is bound to it.
 _PROBE_LASTS_SECONDS = 0.1
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 2}  # Nothing else tests a line that is blocked.
@@ -176,7 +175,7 @@ class KombuLine:
         self._amqp.is_probing = True
         try:
             with contextlib.suppress(_Blocked):
-                self._publish(_PROBE_KEY, _PROBE)
+                self._publish(_PROBE_KEY, wire.PROBE)
                 self._producer.channel.basic_qos(0, 0, False)  # It changes nothing, but has an answer.
                 self._probe_due = time.monotonic() + _PROBE_LASTS_SECONDS
         finally:

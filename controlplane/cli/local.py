@@ -46,7 +46,7 @@ def _start(flags: argparse.Namespace) -> None:
         raise UsageError(str(error)) from None
     if line := embedded.connect():
         line.close()
-        shape = load_json(os.path.join(embedded.folder(), "shape.json")) or {}
+        shape = load_json(os.path.join(embedded.folder(), embedded.SHAPE)) or {}
         with Client(embedded.address()) as client:
             nodes, busy = client.nodes(), client.status().jobs
         same = flags.memory in (None, shape.get("memory")) and flags.gpus in (None, shape.get("gpus"))

@@ -13,6 +13,7 @@ from controlplane.errors import Unreachable
 
 SOCKET = "gateway.sock"
 LOG = "log"
+SHAPE = "shape.json"
 READY = "ready"
 TAKEN = "taken"
 """What a starting cluster writes if another process holds the folder."""

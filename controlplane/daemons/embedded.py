@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from controlplane.bus.memory import MemoryBroker
-from controlplane.client.embedded import SOCKET
+from controlplane.client.embedded import SHAPE, SOCKET
 from controlplane.controller.service import Controller
 from controlplane.daemons.running import answering_health, default_node_name, on_stop_signal
 from controlplane.errors import ControlPlaneError
@@ -31,7 +31,6 @@ from controlplane_schemas import causes
 from controlplane_schemas.timing import GRACE_SECONDS
 from controlplane_schemas.wire import error_reply
 
-SHAPE = "shape.json"
 IDLE_SECONDS = 600.0
 _POLL_SECONDS = 0.005
 _LAST_READS_SECONDS = 1.0

@@ -7,7 +7,7 @@ start at once, all but one lose it.
 import os
 import sys
 
-from controlplane.client.embedded import READY, TAKEN
+from controlplane.client.embedded import READY, SHAPE, TAKEN
 from controlplane.errors import ControlPlaneError
 from controlplane_agents.runtime.files import save_json, try_lock
 
@@ -26,7 +26,7 @@ def main(folder: str, *shape: str) -> None:
         return
     os.ftruncate(lock, 0)
     os.write(lock, str(os.getpid()).encode())
-    from controlplane.daemons.embedded import SHAPE, EmbeddedCluster
+    from controlplane.daemons.embedded import EmbeddedCluster
     from controlplane.daemons.running import run_daemon
 
     os.chdir("/")

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import structlog
 
 from controlplane.bus.bounce import bounces, by_key
+from controlplane.bus.line import ALARM
 from controlplane.bus.replies import valid_replies
 from controlplane_agents.runtime import log
 from controlplane_agents.runtime.connection import NOT_CONNECTED, first_of, stay_connected, until_lost
@@ -129,7 +130,7 @@ class Gateway:
             self._log.debug("forwarding", caller=caller.user, types=[request["type"] for request in requests])
         bus = self._bus
         if bus is None or bus.blocked:
-            why = f"the broker has an alarm ({bus.blocked})" if bus else "the gateway has no connection to the broker"
+            why = f"{ALARM} ({bus.blocked})" if bus else "the gateway has no connection to the broker"
             self._deliver(caller, [wire.error_reply(request["id"], "unavailable", why) for request in requests])
             return
         header = {"as": caller.user} if self._names_callers else {}

@@ -19,7 +19,7 @@ from controlplane.manager.policy import Policy
 from controlplane.manager.queries import Queries, Question
 from controlplane.manager.state import State
 from controlplane_agents.runtime import log
-from controlplane_agents.runtime.connection import PROBE, in_thread
+from controlplane_agents.runtime.connection import in_thread
 from controlplane_agents.runtime.files import disk_trouble
 from controlplane_agents.runtime.heap import long_lived
 from controlplane_agents.runtime.port import Delivery, Port
@@ -27,7 +27,7 @@ from controlplane_agents.runtime.presence import Presence
 from controlplane_schemas import routes
 from controlplane_schemas.bus import Bus
 from controlplane_schemas.trust import Forbidden, caller, is_admin, speaks_for_node
-from controlplane_schemas.wire import error_reply
+from controlplane_schemas.wire import PROBE, error_reply
 
 TICK_SECONDS = 0.25
 _TICKS_A_CHECK = 4

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from controlplane.scheduling.scheduler import JobClass
+from controlplane.scheduling.scheduler import DEFAULT_POLICY, JobClass
 from controlplane_schemas.trust import Trust
 
 DEFAULT_CLASS = "normal"
@@ -26,7 +26,7 @@ class Policy(NamedTuple):
     """Run a job that is wider than the cluster, instead of refusing it."""
     unreachable_after: float = 5.0
     lost_after: float = 300.0
-    scheduling: str = "fairshare"
+    scheduling: str = DEFAULT_POLICY
     classes: Mapping[str, JobClass] = STOCK_CLASSES
     class_users: Mapping[str, frozenset[str]] = ADMINS_ONLY
     """For the classes that are not open to all: who may use each, besides the admins."""

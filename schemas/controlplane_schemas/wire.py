@@ -12,6 +12,8 @@ from typing import Any
 from controlplane_schemas.limits import BATCH_BYTES, MAX_MESSAGE_BYTES
 
 VERSION = 1
+PROBE = b'{"v":%d,"events":[]}' % VERSION
+"""A message that asks nothing. The broker's reaction tells of an alarm, or that no queue is bound."""
 FRAME_LENGTH = struct.Struct("!I")
 """Precedes each message on a Unix socket."""
 

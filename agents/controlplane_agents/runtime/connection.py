@@ -19,7 +19,6 @@ _SHORTEST_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
 _STANDBY_POLL_SECONDS = 0.1
 _POLLS_A_CLAIM = 100
-PROBE = b'{"v":%d,"events":[]}' % wire.VERSION
 _Result = TypeVar("_Result")
 
 
@@ -116,7 +115,7 @@ async def _claim_when_free(bus: Bus, queue: str, key: str) -> None:
     bus.on_returned = on_returned
     for polls in itertools.count(1):
         returned.clear()
-        bus.publish(routes.COMMANDS, [key], PROBE, "probe")
+        bus.publish(routes.COMMANDS, [key], wire.PROBE, "probe")
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_STANDBY_POLL_SECONDS):
                 await returned.wait()

@@ -3,10 +3,9 @@
 from typing import Annotated, Literal, NotRequired, TypedDict
 
 from controlplane_schemas import limits
-from controlplane_schemas.events.fields import Between, Length, Matches, Name, Natural
-from controlplane_schemas.events.members import DevicePath, Kind, SocketType
+from controlplane_schemas.events.fields import Between, Length, Name, Natural
+from controlplane_schemas.events.members import ChannelName, DevicePath, Kind, SocketType
 
-ChannelName = Annotated[str, Matches(r"[A-Za-z0-9_#\[\]-]{1,64}", "must be 1 to 64 letters, digits or -_[]#")]
 Count = Annotated[int, Between(0, limits.MAX_DEVICES)]
 Origin = Annotated[str, Length(0, 512)]
 Pick = Annotated[str, Length(1, 64)]

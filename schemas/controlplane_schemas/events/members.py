@@ -6,6 +6,7 @@ from controlplane_schemas import limits
 from controlplane_schemas.events.fields import Between, Length, Matches, Natural
 
 DevicePath = Annotated[str, Matches(r"[^\s\0]{1,256}", "must be 1 to 256 characters, with no space")]
+ChannelName = Annotated[str, Matches(r"[A-Za-z0-9_#\[\]-]{1,64}", "must be 1 to 64 letters, digits or -_[]#")]
 SocketType = Literal["push", "pull", "pub", "sub", "xpub", "xsub", "req", "rep", "dealer", "router", "pair"]
 SENDING = ("push", "pub", "xpub", "req", "dealer")
 RECEIVING = ("pull", "sub", "xsub", "rep", "router")
@@ -15,7 +16,7 @@ Kind = Literal["python", "fairmq", "process"]
 class Socket(TypedDict):
     """One sub-channel."""
 
-    channel: Annotated[str, Matches(r"[A-Za-z0-9_#\[\]-]{1,64}", "must be 1 to 64 letters, digits or -_[]#")]
+    channel: ChannelName
     index: Natural
     type: SocketType
     automatic: bool
