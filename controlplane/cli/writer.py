@@ -2,10 +2,10 @@
 
 import contextlib
 import os
-import select
 import threading
 from collections import deque
 
+from controlplane_agents.steps.caller import write_all
 from controlplane_schemas.limits import MIB
 
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
@@ -52,18 +52,9 @@ class Writer:
             descriptor, data = self._queue.popleft()
             try:
                 if self.error is None:
-                    _write_all(descriptor, data)
+                    write_all(descriptor, data)
             except OSError as error:
                 self.error = error
             self._written += len(data)
             with contextlib.suppress(BlockingIOError):
                 os.write(self._wake, b"\0")
-
-
-def _write_all(descriptor: int, data: bytes) -> None:
-    left = memoryview(data)
-    while left:
-        try:
-            left = left[os.write(descriptor, left) :]
-        except BlockingIOError:  # Another process has made the shared descriptor non-blocking.
-            select.select([], [descriptor], [])

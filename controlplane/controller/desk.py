@@ -50,6 +50,12 @@ def _require_control(topology: Topology, user: str, changes_programs: bool = Fal
         raise Refused("forbidden", f"{record['name']} belongs to {record['owner']}, and {user} is not an admin{group}")
 
 
+def _require_live(topology: Topology) -> None:
+    record = topology.record
+    if not topology.live:
+        raise Refused("ended", f"{record['name']} is no longer up; see `cplane show {record['job']}`")
+
+
 class Desk:
     def __init__(self, topologies: Topologies) -> None:
         self._topologies = topologies
@@ -65,8 +71,7 @@ class Desk:
 
     async def _live(self, name: str) -> Topology:
         topology = await self._topologies.get(name)
-        if not topology.live:
-            raise Refused("ended", f"{name} is no longer up; see `cplane show {topology.record['job']}`")
+        _require_live(topology)
         return topology
 
     async def _state(self, user: str, request: Any) -> Event:
@@ -181,8 +186,7 @@ class Desk:
                 dict.fromkeys(topology.states, EXITING)
             )
             return topology, earlier["result"]
-        if not topology.live:
-            raise Refused("ended", f"{name} is no longer up; see `cplane show {topology.record['job']}`")
+        _require_live(topology)
         operation: Operation = {
             "id": key,
             "user": user,

@@ -95,11 +95,7 @@ def _check_rights(state: State, user: str, spec: JobSpec) -> None:
     if user not in policy.class_users.get(name, {user}) and not is_admin(policy.trust, user):
         raise Refusal("forbidden", f"{user} may not use the class {name}; an admin can allow it with `serve --class`")
     if "reservation" in spec:
-        reservation = state.reservations.get(spec["reservation"])
-        if reservation is None:
-            raise Refusal(
-                "unknown_reservation", f"there is no reservation {spec['reservation']}; see `cplane reservation list`"
-            )
+        reservation = state.known_reservation(spec["reservation"])
         if user not in reservation["users"] and not is_admin(policy.trust, user):
             raise Refusal(
                 "forbidden", f"the reservation {reservation['name']} is for {', '.join(reservation['users'])}"

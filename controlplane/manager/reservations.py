@@ -51,11 +51,7 @@ def _apply(state: State, reservation: Reservation, name: str | None) -> None:
 
 def delete(state: State, user: str, command: DeleteReservation) -> None:
     state.require_admin(user, "delete a reservation")
-    if command["name"] not in state.reservations:
-        raise Refusal(
-            "unknown_reservation", f"there is no reservation {command['name']}; see `cplane reservation list`"
-        )
-    _end(state, command["name"], f"was deleted by {user}")
+    _end(state, state.known_reservation(command["name"])["name"], f"was deleted by {user}")
 
 
 def expire(state: State) -> None:

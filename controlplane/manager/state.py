@@ -20,6 +20,7 @@ from controlplane.topology.expand import expand
 from controlplane_schemas.events.fields import LogLevel
 from controlplane_schemas.events.jobs import JobSpec
 from controlplane_schemas.events.members import Placed
+from controlplane_schemas.events.system import Reservation
 from controlplane_schemas.events.topologies import TopologyLayout, TopologyRecord
 from controlplane_schemas.trust import is_admin
 from controlplane_schemas.wire import to_json
@@ -132,6 +133,11 @@ class State:
         if name not in self.nodes:
             raise Refusal("unknown_node", f"there is no node {name}; see `cplane nodes`")
         return self.nodes[name]
+
+    def known_reservation(self, name: str) -> Reservation:
+        if name not in self.reservations:
+            raise Refusal("unknown_reservation", f"there is no reservation {name}; see `cplane reservation list`")
+        return self.reservations[name]
 
     def require_admin(self, user: str, action: str) -> None:
         if not is_admin(self.policy.trust, user):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from controlplane.errors import UsageError
+from controlplane.topology.checks import instances_of
 from controlplane_schemas.events.definition import Definition, Family, Program
 from controlplane_schemas.limits import MAX_TASKS_PER_NODE
 
@@ -17,10 +18,6 @@ class _Unit(NamedTuple):
     devices: int
     cpus: int
     sockets: int
-
-
-def _count(family: Family) -> int:
-    return 1 if family["count"] is None else family["count"]
 
 
 def _unit(family: Family, programs: list[Program], sockets: list[int]) -> _Unit:
@@ -37,13 +34,15 @@ class Demand:
         """`definition` must have been checked."""
         programs = definition["programs"]
         sockets = [sum(channel["count"] for channel in program["channels"]) for program in programs]
-        self._units = [(each, _unit(each, programs, sockets)) for each in definition["families"] if _count(each)]
-        self.least_bytes = _LEAST_SOCKET_BYTES * sum(_count(family) * unit.sockets for family, unit in self._units)
+        self._units = [(each, _unit(each, programs, sockets)) for each in definition["families"] if instances_of(each)]
+        self.least_bytes = _LEAST_SOCKET_BYTES * sum(
+            instances_of(family) * unit.sockets for family, unit in self._units
+        )
         """Of its members in JSON."""
 
     def require_room(self, free: Mapping[str, int], matches: Mapping[str, str], overcommit: bool) -> None:
         """Passing this does not mean that it can be placed."""
-        cpus = sum(_count(family) * unit.cpus for family, unit in self._units)
+        cpus = sum(instances_of(family) * unit.cpus for family, unit in self._units)
         if not free:
             raise UsageError(f"it needs {cpus} CPUs, and no node is available")
         by_pattern: dict[str | None, list[tuple[Family, _Unit]]] = {None: self._units}
@@ -63,8 +62,8 @@ def _require_room(units: list[tuple[Family, _Unit]], pattern: str | None, free: 
     if not free:
         raise UsageError(f"{_first(units[0][0])} needs a node named {pattern}, and none is available")
     nodes, most = f"{len(free)} nodes" + (f" named {pattern}" if pattern else ""), max(free)
-    cpus = sum(_count(family) * unit.cpus for family, unit in units)
-    devices = sum(_count(family) * unit.devices for family, unit in units)
+    cpus = sum(instances_of(family) * unit.cpus for family, unit in units)
+    devices = sum(instances_of(family) * unit.devices for family, unit in units)
     if cpus > sum(free) and not overcommit:
         raise UsageError(f"it needs {cpus} CPUs, and {sum(free)} are available on {nodes}")
     if devices > MAX_TASKS_PER_NODE * len(free):
@@ -75,6 +74,6 @@ def _require_room(units: list[tuple[Family, _Unit]], pattern: str | None, free: 
             raise UsageError(f"{name} has {unit.devices:,} devices, and a node takes {MAX_TASKS_PER_NODE:,}")
         if unit.cpus > most and not overcommit:
             raise UsageError(f"{name} needs {unit.cpus} CPUs on one of {nodes}; the most left is {most}")
-        if limit and _count(family) > limit * len(free):
-            count = f"{family['path']} has {_count(family):,} instances"
+        if limit and instances_of(family) > limit * len(free):
+            count = f"{family['path']} has {instances_of(family):,} instances"
             raise UsageError(f"{count} for {nodes}, at most {limit} of its kind on each")

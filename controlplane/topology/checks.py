@@ -121,6 +121,10 @@ def _wiring_fault(channel: Channel, earlier: Channel | None) -> str | None:
     return None
 
 
+def instances_of(family: Family) -> int:
+    return 1 if family["count"] is None else family["count"]
+
+
 def check_family(family: Family, programs: int) -> None:
     fault = _family_fault(family, programs)
     if fault:
@@ -136,7 +140,7 @@ def _family_fault(family: Family, programs: int) -> str | None:
         return "a device in a collection needs a count of at least 1"
     if _UNSENDABLE.search(family["path"] + (family["node"] or "")):
         return "its path or node holds a NUL character, or one that is not valid Unicode"
-    count = 1 if family["count"] is None else family["count"]
+    count = instances_of(family)
     if (family["minimum"] or 0) > count:
         return f"its minimum of {family['minimum']:,} is more than its {count:,} instances"
     try:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from controlplane.errors import UsageError
 from controlplane.topology.budget import Budget
-from controlplane.topology.checks import at, check_family, check_program, well_formed
+from controlplane.topology.checks import at, check_family, check_program, instances_of, well_formed
 from controlplane.topology.endpoints import split_address
 from controlplane.topology.links import label_links
 from controlplane.topology.wiring import SOCKET_BYTES, End, wire
@@ -113,7 +113,7 @@ def _checked_budget(definition: Definition) -> Budget:
         local = frozenset(family["local"])
         parts = family["parts"] or [{"program": family["program"] or 0, "count": None}]
         for part in parts:
-            devices = (1 if family["count"] is None else family["count"]) * (part["count"] or 1)
+            devices = instances_of(family) * (part["count"] or 1)
             sockets, text = costs[part["program"]]
             budget.charge(where, devices, devices * sockets, devices * (text + shared))
             uses += [(programs[part["program"]], devices, local)] if devices else []

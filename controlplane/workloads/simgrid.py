@@ -5,7 +5,7 @@ import re
 from xml.etree import ElementTree
 
 from controlplane.errors import UsageError
-from controlplane.workloads.faults import InvalidWorkload, fault
+from controlplane.workloads.faults import fault
 from controlplane.workloads.platform import Platform, parse_bandwidth, parse_flops, parse_latency
 from controlplane.workloads.text import read_bytes
 from controlplane_schemas.limits import MIB
@@ -39,7 +39,7 @@ def load_platform(path: str | os.PathLike[str]) -> Platform:
     except KeyError as missing:
         raise fault(place, f"it has no {missing.args[0]}") from None
     except UsageError as error:
-        raise InvalidWorkload([f"{place}: {error}"]) from None
+        raise fault(place, str(error)) from None
 
 
 def _computes(element: ElementTree.Element) -> bool:
