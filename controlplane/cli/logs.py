@@ -1,9 +1,9 @@
 """`logs`."""
 
-from controlplane.cli.attach import Viewer
 from controlplane.cli.job_flags import LABEL
 from controlplane.cli.parsing import Parser, checked, client_for
 from controlplane.cli.terminal import say
+from controlplane.cli.viewer import Viewer
 from controlplane.client.client import Client
 from controlplane.client.follower import Follower
 from controlplane.client.session import Session

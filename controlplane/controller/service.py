@@ -10,7 +10,8 @@ from controlplane.bus.caller import Caller
 from controlplane.controller.desk import Desk
 from controlplane.controller.topology import Topologies
 from controlplane.errors import Refused
-from controlplane_agents.runtime.connection import Fatal, first_of, stand_by, stay_connected, until_lost
+from controlplane_agents.runtime.concurrency import first_of
+from controlplane_agents.runtime.connection import Fatal, stand_by, stay_connected, until_lost
 from controlplane_agents.runtime.port import Delivery, Port
 from controlplane_agents.runtime.presence import Presence
 from controlplane_schemas import routes

@@ -24,7 +24,7 @@ from controlplane_agents.agent.network import LOCAL_ONLY
 from controlplane_agents.agent.run_as import RunAs
 from controlplane_agents.agent.service import KEEP_OUTPUT_SECONDS, Agent
 from controlplane_agents.agent.spec import NodeSpec
-from controlplane_agents.runtime.connection import first_of
+from controlplane_agents.runtime.concurrency import first_of
 from controlplane_agents.runtime.files import load_json
 from controlplane_agents.runtime.sockets import listen_at
 from controlplane_schemas import causes

@@ -9,7 +9,7 @@ import structlog
 from controlplane.journal.seat import open_seat
 from controlplane.manager.policy import Policy
 from controlplane.manager.service import Manager
-from controlplane_agents.runtime.connection import first_of
+from controlplane_agents.runtime.concurrency import first_of
 from controlplane_agents.runtime.files import try_lock
 from controlplane_schemas.bus import Connect
 

@@ -14,7 +14,8 @@ from controlplane.bus.bounce import bounces, by_key
 from controlplane.bus.line import ALARM
 from controlplane.bus.replies import valid_replies
 from controlplane_agents.runtime import log
-from controlplane_agents.runtime.connection import NOT_CONNECTED, first_of, stay_connected, until_lost
+from controlplane_agents.runtime.concurrency import first_of
+from controlplane_agents.runtime.connection import NOT_CONNECTED, stay_connected, until_lost
 from controlplane_agents.runtime.link import Link
 from controlplane_agents.runtime.presence import Presence
 from controlplane_agents.runtime.sockets import peer_uid

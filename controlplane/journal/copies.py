@@ -7,7 +7,7 @@ import sqlite3
 from typing import BinaryIO
 
 from controlplane.journal.seat import Seat
-from controlplane_agents.runtime.connection import in_thread
+from controlplane_agents.runtime.concurrency import in_thread
 from controlplane_schemas.events.journal import ReadStore
 from controlplane_schemas.limits import MAX_CHUNK_BYTES
 from controlplane_schemas.wire import Event, error_reply

@@ -14,7 +14,8 @@ from controlplane.journal.seat import Seat
 from controlplane.journal.succession import rank
 from controlplane.store.download import Download
 from controlplane.store.sqlite import Store
-from controlplane_agents.runtime.connection import Fatal, first_of, in_thread
+from controlplane_agents.runtime.concurrency import first_of, in_thread
+from controlplane_agents.runtime.connection import Fatal
 from controlplane_agents.runtime.port import Port
 from controlplane_schemas import routes, wire
 from controlplane_schemas.events.journal import LastEntry

@@ -3,16 +3,16 @@
 import signal
 
 from controlplane.manager import admission, dependencies, dispatch, lifecycle, losses
-from controlplane.manager.arrays import Indexes, parse_array
+from controlplane.manager.arrays import parse_array
 from controlplane.manager.ledger import Refusal
 from controlplane.manager.model import Job
 from controlplane.manager.state import State
-from controlplane.store.rows import AllocationRow, JobRow
+from controlplane.manager.targets import check_access, element_position, known_job
+from controlplane.store.rows import AllocationRow
 from controlplane_schemas import causes, limits
 from controlplane_schemas.events.fields import Cause
 from controlplane_schemas.events.jobs import Cancel, Hold, JobSpec, Rerun, Signal, Submit, Target
 from controlplane_schemas.names import job_label
-from controlplane_schemas.trust import may_act_on
 
 _SIGNALS_KEPT = 32
 
@@ -92,26 +92,6 @@ def release(state: State, user: str, command: Hold) -> int:
     state.ledger.announce("job.released", job=job.id, user=user)
     lifecycle.settle_job(state, job)
     return job.id
-
-
-def known_job(state: State, job: int) -> JobRow:
-    row = state.job_row(job)
-    if row is None:
-        raise Refusal("unknown_job", f"there is no job {job}; see `cplane jobs --all`")
-    return row
-
-
-def check_access(state: State, user: str, row: JobRow) -> None:
-    if not may_act_on(state.policy.trust, user, row["owner"]):
-        raise Refusal("forbidden", f"job {row['id']} belongs to {row['owner']}, and {user} is not an admin")
-
-
-def element_position(row: JobRow, indexes: Indexes, index: int) -> int:
-    position = indexes.position(index) if row["is_array"] else None
-    if position is None:
-        detail = f"has no element {index}" if row["is_array"] else "is not an array"
-        raise Refusal("unknown_job", f"there is no job {job_label(row['id'], index)}: job {row['id']} {detail}")
-    return position
 
 
 def _live_job(state: State, user: str, target: Target) -> Job:

@@ -19,7 +19,7 @@ from controlplane.manager.policy import Policy
 from controlplane.manager.queries import Queries, Question
 from controlplane.manager.state import State
 from controlplane_agents.runtime import log
-from controlplane_agents.runtime.connection import in_thread
+from controlplane_agents.runtime.concurrency import in_thread
 from controlplane_agents.runtime.files import disk_trouble
 from controlplane_agents.runtime.heap import long_lived
 from controlplane_agents.runtime.port import Delivery, Port

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from controlplane.manager import cluster_views, views
 from controlplane.manager.arrays import Indexes, parse_array
-from controlplane.manager.commands import check_access, element_position, known_job
 from controlplane.manager.ledger import Refusal, Send
 from controlplane.manager.replays import Replays
 from controlplane.manager.runs import history_page
 from controlplane.manager.state import State
+from controlplane.manager.targets import check_access, element_position, known_job
 from controlplane.manager.topologies import lost_nodes
 from controlplane.store.rows import AllocationRow, Change, JobRow
 from controlplane.store.sqlite import Store

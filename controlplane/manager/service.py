@@ -15,7 +15,8 @@ from controlplane.manager.leader import Leader
 from controlplane.manager.policy import Policy
 from controlplane.manager.state import State
 from controlplane.store.sqlite import RESTORE, StoreError
-from controlplane_agents.runtime.connection import Fatal, first_of, stand_by, stay_connected, until_lost
+from controlplane_agents.runtime.concurrency import first_of
+from controlplane_agents.runtime.connection import Fatal, stand_by, stay_connected, until_lost
 from controlplane_agents.runtime.port import Delivery, Port
 from controlplane_agents.runtime.presence import Presence
 from controlplane_schemas import routes

@@ -3,16 +3,18 @@
 from collections import Counter
 
 from controlplane.errors import UsageError
-from controlplane.manager import admission, commands, lifecycle
+from controlplane.manager import admission, lifecycle
 from controlplane.manager.arrays import PLAIN
 from controlplane.manager.assignments import assignments_of
 from controlplane.manager.ledger import Refusal
 from controlplane.manager.model import Allocation, Job
 from controlplane.manager.state import State
+from controlplane.manager.targets import known_job
 from controlplane.scheduling.placement import Placement, Share
 from controlplane.topology.capacity import Demand
-from controlplane.topology.expand import collector_paused, expand, runnable_or_raise
+from controlplane.topology.expand import expand, runnable_or_raise
 from controlplane.topology.placement import place
+from controlplane_agents.runtime.heap import collector_paused
 from controlplane_schemas import causes, limits
 from controlplane_schemas.events.definition import Definition
 from controlplane_schemas.events.jobs import JobSpec
@@ -174,7 +176,7 @@ def note(state: State, user: str, command: Note) -> int:
     state.require_admin(user, "run a device controller")
     if command["epoch"] < state.ledger.counters.get("controller", 0):
         raise Refusal("deposed", "a newer device controller has taken over")
-    row, operation = commands.known_job(state, command["job"]), command["operation"]
+    row, operation = known_job(state, command["job"]), command["operation"]
     record = state.topology(row["name"])
     if record and record["job"] == row["id"] and operation["verb"] != "set":
         record["operation"] = operation

@@ -1,7 +1,5 @@
 """From a definition to its members. The manager runs this on whatever it is sent, so every check is here."""
 
-import contextlib
-import gc
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,6 +11,7 @@ from controlplane.topology.checks import at, check_family, check_program, instan
 from controlplane.topology.endpoints import split_address
 from controlplane.topology.links import label_links
 from controlplane.topology.wiring import SOCKET_BYTES, End, wire
+from controlplane_agents.runtime.heap import collector_paused
 from controlplane_schemas.events.definition import Definition, Family, Format, Program
 from controlplane_schemas.events.members import Member, Socket
 from controlplane_schemas.sockets import binds
@@ -49,18 +48,6 @@ def runnable_or_raise(definition: Definition) -> None:
             f"{definition['name']} is a FairMQ JSON file, which gives channels but no programs; "
             'write a TOML topology whose devices have a command, kind = "fairmq", and this file as mq_config'
         )
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Members hold no cycles, and looking for some among them would take about a third of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @collector_paused()

@@ -16,7 +16,8 @@ from controlplane_agents.agent.core import AgentCore
 from controlplane_agents.agent.network import LOCAL_ONLY
 from controlplane_agents.agent.spec import Hardware, NodeSpec
 from controlplane_agents.keeper.lifelines import Lifelines
-from controlplane_agents.runtime.connection import first_of, stay_connected, until_lost
+from controlplane_agents.runtime.concurrency import first_of
+from controlplane_agents.runtime.connection import stay_connected, until_lost
 from controlplane_agents.runtime.port import Port
 from controlplane_schemas import causes, routes
 from controlplane_schemas.bus import BusError

@@ -6,7 +6,7 @@ import itertools
 
 from controlplane.manager.policy import Policy
 from controlplane.manager.service import Manager
-from controlplane_agents.runtime.connection import first_of
+from controlplane_agents.runtime.concurrency import first_of
 from controlplane_schemas import routes, wire
 from controlplane_schemas.validation import validated
 from support.simulated import job_spec

@@ -7,7 +7,7 @@ import pytest
 
 from controlplane_agents.agent.delegation import hand_over, take_subtree
 from controlplane_agents.keeper import memory
-from controlplane_agents.keeper.accounts import last_lines
+from controlplane_agents.keeper.last_words import last_lines
 from controlplane_schemas.limits import MIB
 
 

@@ -12,7 +12,8 @@ from controlplane_agents.agent.core import AgentCore, Identity
 from controlplane_agents.agent.keepers import Keepers
 from controlplane_agents.agent.run_as import RunAs, Unserved
 from controlplane_agents.agent.spec import NodeSpec
-from controlplane_agents.runtime.connection import NOT_CONNECTED, Fatal, first_of, stay_connected, until_lost
+from controlplane_agents.runtime.concurrency import first_of
+from controlplane_agents.runtime.connection import NOT_CONNECTED, Fatal, stay_connected, until_lost
 from controlplane_agents.runtime.files import load_json, save_json, try_lock
 from controlplane_agents.runtime.port import Delivery, Port
 from controlplane_schemas import routes

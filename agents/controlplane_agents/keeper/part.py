@@ -8,11 +8,12 @@ from functools import partial
 from typing import Literal
 
 from controlplane_agents.bootstrap.layout import Layout
-from controlplane_agents.keeper.accounts import Accounts, last_lines, read_end
+from controlplane_agents.keeper.accounts import Accounts
 from controlplane_agents.keeper.calls import Calls
 from controlplane_agents.keeper.commons import Commons
 from controlplane_agents.keeper.deadlines import deadlines_of
 from controlplane_agents.keeper.diagnosis import StartError, bad_exit, shortage
+from controlplane_agents.keeper.last_words import last_lines, read_end
 from controlplane_agents.keeper.launcher import Launcher, Started
 from controlplane_agents.keeper.memory import MemoryGuard
 from controlplane_agents.keeper.output import Output, Source

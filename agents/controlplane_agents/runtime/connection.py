@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import itertools
 import random
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable
 
 import structlog
 
+from controlplane_agents.runtime.concurrency import first_of
 from controlplane_agents.runtime.presence import Presence
 from controlplane_schemas import routes, wire
 from controlplane_schemas.bus import AccessRefused, Bus, BusError, Connect, Message, NotDeclared
@@ -19,7 +19,6 @@ _SHORTEST_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
 _STANDBY_POLL_SECONDS = 0.1
 _POLLS_A_CLAIM = 100
-_Result = TypeVar("_Result")
 
 
 class Fatal(Exception):
@@ -28,29 +27,6 @@ class Fatal(Exception):
 
 class StepDown(BusError):
     """Give the lock up, and leave the others time to take it."""
-
-
-async def in_thread(work: Callable[..., _Result], *arguments: Any) -> _Result:
-    """Even when cancelled, it returns only once the thread has let go of what it was using."""
-    running = asyncio.get_running_loop().run_in_executor(None, work, *arguments)
-    try:
-        return await asyncio.shield(running)
-    finally:
-        while not running.done():
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait([running])
-
-
-async def first_of(*work: Coroutine[Any, Any, Any]) -> Any:
-    """The outcome of whichever finishes first, once the others have been cancelled."""
-    tasks = [asyncio.create_task(each) for each in work]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    return next(task for task in tasks if task in done).result()
 
 
 async def until_lost(bus: Bus) -> None:

@@ -20,3 +20,15 @@ def long_lived() -> Iterator[None]:
         gc.freeze()  # With the next line, this moves it all to the oldest generation unscanned.
         gc.unfreeze()
         gc.enable()
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For making much that holds no cycles. Looking for some takes a third of a topology's expansion."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
