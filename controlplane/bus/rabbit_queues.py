@@ -12,9 +12,8 @@ from controlplane.bus.address import BrokerAddress
 from controlplane.bus.rabbit_connection import RabbitConnection
 from controlplane.bus.rotation import CONNECT_SECONDS
 from controlplane_schemas.bus import BusError
+from controlplane_schemas.routes import with_spares
 
-_SPARES = 2
-"""As many as the nodes that a broker of five can lose."""
 _STRANDED_SECONDS = 1.5
 _ONLOOKER_HEARTBEAT_SECONDS = 5
 _CHECK_SECONDS = 2.0
@@ -61,7 +60,7 @@ class QueueHolder(RabbitConnection):
             raise self._failure
         if queue in self._held:
             return True
-        names = [queue, *(f"{queue}.spare{number + 1}" for number in range(_SPARES))]
+        names = with_spares(queue)
         for name in names:
             if not await self._try_declare(name, (pika.spec.RESOURCE_LOCKED,), exclusive=True):
                 break

@@ -32,6 +32,10 @@ def _exactly(*names: str) -> str:
     return f"^({'|'.join(map(re.escape, names))})$"
 
 
+def _queue(name: str) -> str:
+    return _exactly(*routes.with_spares(name))
+
+
 def _sent_by(role: routes.Role) -> dict[str, str]:
     return {
         route.exchange: _ANY
@@ -47,10 +51,10 @@ def _rights(name: str, kind: Kind) -> _Rights:
         for exchange, key in routes.node_bindings(node):
             reads.setdefault(exchange, []).append(key)
         writes = {**_sent_by("node"), routes.REPORTS: _exactly(routes.node_key(node)), routes.DEAD: _ANY}
-        return _Rights(_exactly(routes.node_queue(node)), writes, {at: _exactly(*keys) for at, keys in reads.items()})
+        return _Rights(_queue(routes.node_queue(node)), writes, {at: _exactly(*keys) for at, keys in reads.items()})
     if kind == "controller":
         reads_of_controller = {**replies, routes.COMMANDS: _exactly(routes.CONTROLLER_KEY)}
-        return _Rights(_exactly(routes.CONTROLLER_QUEUE), {**_sent_by(kind), routes.DEAD: _ANY}, reads_of_controller)
+        return _Rights(_queue(routes.CONTROLLER_QUEUE), {**_sent_by(kind), routes.DEAD: _ANY}, reads_of_controller)
     return _Rights(f"^{re.escape(routes.reply_queue(name, ''))}", _sent_by("user"), {**replies, routes.EVENTS: _ANY})
 
 

@@ -44,6 +44,11 @@ def node_queue(node: str) -> str:
     return f"cplane.{node_key(node)}"
 
 
+def with_spares(queue: str) -> list[str]:
+    """A queue may be stranded on a lost node of the broker, and a broker of five can lose two."""
+    return [queue, f"{queue}.spare1", f"{queue}.spare2"]
+
+
 def node_bindings(node: str) -> list[tuple[str, str]]:
     return [*((exchange, node_key(node)) for exchange in (ORDERS, COMMANDS, TRAFFIC)), (ORDERS, ALL_NODES_KEY)]
 

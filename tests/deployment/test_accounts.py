@@ -84,6 +84,16 @@ def test_no_account_declares_or_reads_a_queue_that_is_not_its_own(site, account,
             attempt(channel)
 
 
+@pytest.mark.parametrize(
+    ("account", "queue"), [("node.spare", routes.node_queue("spare")), ("cplane.controller", routes.CONTROLLER_QUEUE)]
+)
+def test_a_daemon_may_fall_back_on_its_queues_spare_names(site, account, queue):
+    with site.rabbit.channel(site.rabbit.account_url(account)) as channel:
+        for name in routes.with_spares(queue)[1:]:
+            assert channel.queue_declare(name, exclusive=True).queue == name
+            channel.queue_delete(name)
+
+
 def test_dead_lettering_under_anothers_key_reaches_the_manager_and_is_not_believed(site):
     hello = {
         "type": "node.hello",
