@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict, cast
 
-from controlplane.client.demands import line_fields, resource_fields
 from controlplane.errors import UsageError
 from controlplane.settings import Settings
 from controlplane_schemas import limits
@@ -14,6 +13,8 @@ from controlplane_schemas.wire import to_json
 StrPath = str | os.PathLike[str]
 Command = Sequence[StrPath]
 _ENVELOPE_BYTES = 1024
+_DEMANDS = ("mem", "gpus", "constraint", "dependency", "each_line")
+"""How the options begin that `demands` reads. A command without any does not load it."""
 _NOT_PASSED_ON = ("CPLANE_BROKER", "CPLANE_SETTINGS")
 
 
@@ -180,10 +181,13 @@ def submission(command: Command, options: JobOptions, origin: Origin, **extra: A
         "held": options.get("hold") or None,
         "job_class": options.get("job_class"),
         "reservation": options.get("reservation"),
-        **resource_fields(options),
     }
-    if (lines := options.get("each_line")) is not None:
-        optional.update(line_fields(lines, _array(options.get("array"))))
+    if any(name.startswith(_DEMANDS) for name in options):
+        from controlplane.client import demands
+
+        optional.update(demands.resource_fields(options))
+        if (lines := options.get("each_line")) is not None:
+            optional.update(demands.line_fields(lines, _array(options.get("array"))))
     added = dict(options.get("env") or {})
     spec = {
         "programs": [{"argv": _argv(command), "tasks": ntasks}, *others],

@@ -33,8 +33,8 @@ Given = dict[str, Any]
 class Flag:
     def __init__(self, spelling: str, help: str, convert: Callable[[str], Any] = str, key: str | None = None) -> None:
         """`spelling` is as in the help: the names, then the value's placeholder, in brackets if it is optional."""
-        self.names = [word for word in spelling.split() if word.startswith("-")]
-        self.placeholder = spelling.split()[-1] if spelling.split()[-1] not in self.names else None
+        self.names = spelling.split()
+        self.placeholder = None if self.names[-1].startswith("-") else self.names.pop()
         self.help = help
         self.convert = convert
         self.key = key or self.names[-1].lstrip("-").replace("-", "_")

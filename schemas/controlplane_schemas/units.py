@@ -1,7 +1,6 @@
 """Times, job ids, signals and node lists, as people write them."""
 
 import itertools
-import math
 import re
 import signal
 import time
@@ -66,7 +65,7 @@ def parse_size(text: str) -> int:
     match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,9})?|\.[0-9]{1,9})\s*(?:([kmgt])(?:i?b)?)?", text.strip().lower())
     if not match:
         raise UsageError(f"{text[:40]!r} is not a size; write 512M, 1.5G or 4GiB")
-    mib = math.ceil(float(match[1]) * 1024.0 ** ("kmgt".index(match[2] or "m") - 1))
+    mib = -int(-float(match[1]) * 1024.0 ** ("kmgt".index(match[2] or "m") - 1) // 1)
     if mib > limits.MAX_MEMORY_MIB:
         raise UsageError(f"the size {text} is larger than the limit of {limits.MAX_MEMORY_MIB >> 20:,} TiB")
     return mib
@@ -136,6 +135,8 @@ def parse_warning(text: str) -> dict[str, Any]:
 
 def parse_nodelist(text: str) -> list[str]:
     """`a,n[01-03,7]` names a, n01, n02, n03 and n7."""
+    import math  # Loading it would slow every command.
+
     items = re.findall(r"(?:[^,\s\[\]]|\[[^\[\]]*\])+", text)
     if not items or re.sub(r"[,\s]", "", "".join(items)) != re.sub(r"[,\s]", "", text):
         raise UsageError(f"{text[:60]!r} is not a list of nodes; write them as a,b or n[1-4,7]")
