@@ -37,6 +37,7 @@ class RabbitConnection:
         self._closed = asyncio.Event()
         self._pending: dict[asyncio.Future[Any], float] = {}
         """The seconds that each call has left."""
+        self._timers: dict[str, asyncio.TimerHandle] = {}
         self._connection: Any = None
         self._channel: Any = None
 
@@ -59,7 +60,7 @@ class RabbitConnection:
 
             self._connection = AsyncioConnection(parameters, opened, self._on_open_error, self._on_closed, self._loop)
 
-        self._loop.call_later(_TICK_SECONDS, self._tick)
+        self._timers["tick"] = self._loop.call_later(_TICK_SECONDS, self._tick)
         await self._call(start, timeout + _TICK_SECONDS)  # pika's own timeout leaves out the name's look-up.
         self._connection.add_on_connection_blocked_callback(self._on_alarm)
         self._connection.add_on_connection_unblocked_callback(self._on_alarm)
@@ -67,9 +68,7 @@ class RabbitConnection:
 
     def _tick(self) -> None:
         """Ticks are counted, not the clock read: neither an alarm nor a stall of this process is the node's fault."""
-        if self._failure:
-            return
-        self._loop.call_later(_TICK_SECONDS, self._tick)
+        self._timers["tick"] = self._loop.call_later(_TICK_SECONDS, self._tick)
         if not self.blocked:
             self._pending = {future: left - _TICK_SECONDS for future, left in self._pending.items()}
             if any(left < 0 and not future.done() for future, left in self._pending.items()):
@@ -125,6 +124,8 @@ class RabbitConnection:
         if self._failure:
             return
         self._failure = failure
+        for timer in self._timers.values():
+            timer.cancel()
         if not (chosen or isinstance(failure, QueueTaken | NotDeclared)):
             self.on_fault()
         for future in self._pending:

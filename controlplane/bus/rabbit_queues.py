@@ -73,13 +73,13 @@ class QueueHolder(RabbitConnection):
             await self._ask(self._channel.queue_delete, name)
             return False
         self._held[queue] = name
-        self._loop.call_later(_CHECK_SECONDS, self._check, name)
+        self._timers[name] = self._loop.call_later(_CHECK_SECONDS, self._check, name)
         return True
 
     def _check(self, name: str) -> None:
         """Clearing up after a lost node, RabbitMQ 3.10 may remove the successor of a queue, and tell nobody."""
-        if not self._failure and self._channel.is_open:
-            self._loop.call_later(_CHECK_SECONDS, self._check, name)
+        if self._channel.is_open:
+            self._timers[name] = self._loop.call_later(_CHECK_SECONDS, self._check, name)
             if not self.blocked:
                 self._channel.queue_declare(name, passive=True)  # With no callback, only a refusal is answered.
 

@@ -70,7 +70,10 @@ def _facts(detail: JobDetail) -> _Facts:
     if job.started is not None and job.state != "pending":
         yield from (("elapsed", elapsed(job)), ("nodes", ",".join(job.nodes)))
     if detail.cpu_seconds is not None:
-        yield from (("CPU time", duration(detail.cpu_seconds)), ("peak memory", size(detail.peak_mib or 0)))
+        yield from (
+            ("CPU time", duration(detail.cpu_seconds)),
+            ("peak memory", size(detail.peak_mib) if detail.peak_mib else "too small to measure"),
+        )
 
 
 def _task_rows(tasks: list[Task]) -> Iterator[tuple[object, ...]]:

@@ -52,11 +52,11 @@ def status_view(state: State, position: Position, leader: ComponentView, invalid
         "components": _components(state, leader),
         "nodes": Counter(node["state"] for node in nodes),
         "cpus": sum(node["cpus"] for node in present),
-        "cpus_used": sum(node["cpus_used"] for node in nodes),
+        "cpus_used": sum(node["cpus_used"] for node in present),
         "memory_mib": sum(node["memory_mib"] for node in present),
         "memory_used_mib": sum(node["memory_used_mib"] for node in nodes),
         "gpus": sum(node["gpus"] for node in present),
-        "gpus_used": sum(node["gpus_used"] for node in nodes),
+        "gpus_used": sum(node["gpus_used"] for node in present),
         "jobs": Counter(job.row["state"] for job in state.jobs.values()),
         "invalid_events": invalid_events + sum(node.invalid_events for node in state.nodes.values()),
     }

@@ -75,6 +75,7 @@ class Manager:
         finally:
             self.leading.clear()
             leader.close()
+            self.leader = None
 
     async def _retire_on_stop(self, leader: Leader) -> None:
         await self._stopping.wait()

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import weakref
 
 import pytest
 
@@ -10,8 +11,8 @@ from controlplane_agents.runtime.connection import Fatal
 from controlplane_schemas import routes, wire
 from controlplane_schemas.limits import MAX_COMMAND_BYTES
 from controlplane_schemas.validation import validated
-from support.managers import Caller, jobs_in, leading, submit_under
-from support.simulated import SimulatedNode, job_spec
+from support.managers import Caller, jobs_in, leading, manager_on, running, submit_under
+from support.simulated import SimulatedNode, job_spec, until
 
 
 def test_a_job_runs_on_a_node_and_its_waiter_is_told(network, seat):
@@ -126,3 +127,24 @@ def test_a_disk_that_is_down_to_its_reserve_is_named_in_the_status_and_the_refus
     refusal, status = network.run(scenario())
     assert status["components"][0]["health"] == "its disk is down to the reserve of 256 MiB"
     assert status["components"][0]["health"] in refusal
+
+
+def test_a_lost_terms_state_is_freed_before_the_next_is_built(network, seat):
+    async def scenario():
+        buses = []
+
+        async def connect():
+            buses[:] = [await network.connect()]
+            network.forget(buses[0])
+            return buses[0]
+
+        manager = manager_on(network, seat, connect)
+        async with running(manager):
+            await manager.leading.wait()
+            await (await Caller.on(network)).submit(held=True)
+            first = weakref.ref(manager.state)
+            await buses.pop().close()
+            await until(lambda: manager.state and manager.state.epoch == 2)
+            return first()
+
+    assert network.run(scenario()) is None

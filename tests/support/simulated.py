@@ -50,6 +50,9 @@ class Network:
         self._buses.append(bus)
         return bus
 
+    def forget(self, bus):
+        self._buses.remove(bus)
+
     async def disconnect_all(self):
         buses, self._buses = self._buses, []
         for bus in buses:

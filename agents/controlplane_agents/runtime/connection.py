@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import random
 from collections.abc import Awaitable, Callable
@@ -45,7 +46,7 @@ async def stay_connected(
     give_up: float | None = clock() + FIRST_CONNECT_SECONDS
     pause, last_cause = _SHORTEST_PAUSE, ""
     while not stopping.is_set():
-        began = clock()
+        began, bus = clock(), None
         try:
             bus = await first_of(_connected(connect), stopping.wait())
             if bus is True:
@@ -68,6 +69,9 @@ async def stay_connected(
                 (log.info if isinstance(error, NotDeclared) else log.warning)("retrying", cause=last_cause)
         await first_of(asyncio.sleep(random.uniform(pause / 2, pause)), stopping.wait())
         pause = min(2 * pause, _LONGEST_PAUSE)
+        if bus:  # A connection and all that served it are cycles, and old: they could lie there for days.
+            del bus
+            gc.collect()
 
 
 async def stand_by(
