@@ -25,6 +25,12 @@ class SocketLine:
         except OSError as error:
             self.close()
             raise self._down(error.strerror) from None
+        if path.startswith("\0"):
+            from controlplane_agents.steps.caller import is_own
+
+            if not is_own(self._socket):
+                self.close()
+                raise self._down("another user listens at its address")
         self._socket.settimeout(_SEND_SECONDS)
 
     def _down(self, cause: object) -> LineDown:

@@ -42,6 +42,8 @@ def need_of(allocation: Allocation, request: StepRequest) -> Need:
     """Refuses a step that would not fit even if the allocation were idle."""
     spec, job, capacity = request["spec"], allocation.job.spec, capacity_of(allocation)
     usable = _usable(allocation, request)
+    if most_nodes := spec.pop("most_nodes", None):
+        spec["nodes"] = min(most_nodes, len(usable))
     asked = shape_of(spec)._replace(nodelist=tuple(share.node for share in usable), exclusive=False)
     if not any(machine.memory for machine in capacity.values()):  # The job has no limit to share out.
         asked = asked._replace(memory_per_task=0, memory_per_node=0)

@@ -1,14 +1,18 @@
 """`cplane batch`, and steps, on real processes."""
 
 import glob
+import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import textwrap
 
 import pytest
 
+from controlplane_agents.steps import caller
+from controlplane_schemas.names import relay_address
 from slurm.running import Batch
 from support.broker import require, wait_until
 from support.cluster import CPLANE, is_running, read_when_written
@@ -34,6 +38,44 @@ def test_the_script_is_stored_and_runs_once_and_leaves_no_folder(site, tmp_path)
     node, word, copy = (tmp_path / f"slurm-{job}.out").read_text().split()
     assert (ended.state, ended.ntasks, node, word) == ("completed", 4, ended.nodes[0], "word")
     assert not glob.glob(copy.removesuffix("script"))
+
+
+@pytest.mark.parametrize("shell", ["/bin/bash -l", "/bin/bash --login", "/usr/bin/env -S bash -l -e", "/bin/sh -el"])
+def test_a_login_shell_keeps_the_jobs_commands_and_what_its_profile_defines(site, tmp_path, shell):
+    (tmp_path / ".profile").write_text('PATH=/nowhere; greet() { echo "hello $1"; }\n')
+    (tmp_path / "job.sh").write_text(f'#!{shell}\ngreet "$1"\nsrun /bin/echo step\nexit 3\n')
+    done = site.cplane("batch", "-W", "-o", "out", "-e", "err", f"--env=HOME={tmp_path}", "job.sh", "a b", cwd=tmp_path)
+    assert (done.returncode, (tmp_path / "out").read_text().splitlines()[-2:]) == (3, ["hello a b", "step"])
+
+
+def test_steps_get_the_limits_that_the_script_sets(site, tmp_path):
+    body = """
+    ulimit -S -s hard; ulimit -S -n 321
+    show='echo $(ulimit -s) $(ulimit -n)'
+    sh -c "$show"; srun sh -c "$show"
+    """
+    own, *steps = Batch(site, tmp_path, body, "-N", 2).finished_output().splitlines()
+    assert (own.split()[1], steps) == ("321", [own] * 2)
+
+
+def test_a_step_takes_the_most_of_a_range_of_nodes(site, tmp_path):
+    job = Batch(site, tmp_path, "srun -N 1-9 -n 4 printenv SLURM_STEP_NUM_NODES", "-N", 2, "-n", 4)
+    assert job.finished_output() == "2\n" * 4
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can listen as another user")
+@pytest.mark.parametrize("address", [caller.address, relay_address])
+def test_nothing_is_sent_to_another_user_at_a_keepers_address(address):
+    token = os.urandom(8).hex()
+    send = f"from controlplane.bus.socket_line import SocketLine; SocketLine({address(token)!r})"
+    command = [CPLANE, "run", "true"] if address is caller.address else [sys.executable, "-c", send]
+    with socket.socket(socket.AF_UNIX) as stranger:
+        stranger.bind(address(token))
+        listen = f"import os, socket; held = socket.socket(fileno={stranger.fileno()}); os.setuid(65534); held.listen()"
+        subprocess.run([sys.executable, "-c", listen], pass_fds=[stranger.fileno()], check=True)
+        done = subprocess.run(command, env={**os.environ, "CPLANE_TASK": f"{token}.1"}, capture_output=True, timeout=60)
+        with stranger.accept()[0] as connection:
+            assert (done.returncode != 0, b"keeper" in done.stderr, connection.recv(1)) == (True, True, b"")
 
 
 def test_submit_points_to_batch(site, tmp_path):
@@ -156,6 +198,16 @@ def test_every_rank_gets_a_large_input_and_a_slow_reader_loses_no_output(site, t
         head -c 100000 > /dev/null; srun --overlap -i none true; ls done* 2> /dev/null; wc -c; }"""
     *inputs, rest = map(int, Batch(site, tmp_path, body, "-N", 2, "-n", 4).finished_output().split())
     assert (inputs, rest) == ([12_000_000] * 4, 4 * 5_000_000 - 100_000)
+
+
+def test_signals_for_a_step_reach_the_step_inside_it(site, tmp_path):
+    (tmp_path / "inner").write_text(f"trap 'touch warned' USR1; touch began; {UNTIL_SIGNALLED}")
+    body = """
+    srun sh -c 'trap : USR1 TERM; srun sh inner; echo "inner $?"' &
+    until [ -e began ]; do sleep 0.02; done
+    kill -USR1 $!; until [ -e warned ]; do sleep 0.02; done
+    kill $!; wait"""
+    assert "inner 143\n" in Batch(site, tmp_path, body).finished_output()
 
 
 def test_steps_together_are_held_to_the_jobs_memory(site, tmp_path):

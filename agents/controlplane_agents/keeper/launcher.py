@@ -12,7 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 from controlplane_agents.bootstrap.layout import Layout
-from controlplane_agents.keeper import outfiles
+from controlplane_agents.keeper import outfiles, ulimits
 from controlplane_agents.keeper.diagnosis import Attempt, StartError, diagnose
 from controlplane_agents.keeper.placement import Placement, pinned
 from controlplane_agents.keeper.tools import Tools
@@ -23,8 +23,13 @@ from controlplane_schemas.events.nodes import Launch
 from controlplane_schemas.frames import STDERR, STDOUT, STREAM_NAMES
 
 _NULL = os.open(os.devnull, os.O_RDONLY)
-_take_terminal = partial(fcntl.ioctl, 0, termios.TIOCSCTTY, 0)
-"""Runs between fork and exec. It takes no lock, so other threads do it no harm."""
+
+
+def _before_exec(has_terminal: bool, limits: dict[str, int]) -> None:
+    """In the child. It takes no lock, so other threads do it no harm."""
+    if has_terminal:
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    ulimits.take_on(limits)
 
 
 class Started(NamedTuple):
@@ -131,6 +136,7 @@ class Launcher:
         environment = self.variables.for_rank(rank, local_rank)
         feed: int | None
         window = self._spec.get("terminal") if rank == 0 else None
+        limits = self._launch["changes"].get("ulimits", {}) if "changes" in self._launch else {}
         try:
             if window:
                 master, stdin = pair(*os.openpty())
@@ -160,7 +166,7 @@ class Launcher:
                     cwd=self._spec["cwd"],
                     env=environment,
                     pass_fds=(their_pmi,) if self._layout.has_ranks else (),
-                    preexec_fn=_take_terminal if window else None,
+                    preexec_fn=partial(_before_exec, bool(window), limits) if window or limits else None,
                     start_new_session=True,
                     umask=self._umask,
                 )

@@ -113,7 +113,8 @@ class Part:
         self.phase, self._spawning, self._began = "running", "busy", self._loop.time()
         services.sweeper.begin(self.id)
         if self._layout.caller:
-            self._uplink = Uplink(self.wireup.hub, self._spec, self._layout, self._open_spool, self.signal_groups)
+            pass_on = partial(self.signal_groups, job_wide=False)
+            self._uplink = Uplink(self.wireup.hub, self._spec, self._layout, self._open_spool, pass_on)
         self._output = self._uplink.output if self._uplink else self._open_spool()
         for deadline in deadlines_of(self._spec, self._launch, self.fail, self._warn):
             self._set_timer(*deadline)
@@ -372,7 +373,7 @@ class Part:
         if self._alive or self._spawning == "busy" or self._services.children.has_orphans():
             hang_up = [signal.SIGHUP] if "terminal" in self._spec else []  # An interactive shell ignores the others.
             for each in (number, *hang_up, signal.SIGCONT):  # A stopped process would not see the first.
-                self.signal_groups(each)
+                self.signal_groups(each, job_wide=not (self._uplink and each == number))
                 self._services.sweeper.signal_others(self.id, each)
         if number != signal.SIGKILL:
             self._set_timer("kill", grace, partial(self._stop, signal.SIGKILL, 0))
@@ -381,10 +382,12 @@ class Part:
         elif self._doomed:
             self._finish_if_over()
 
-    def signal_groups(self, number: int) -> None:
+    def signal_groups(self, number: int, job_wide: bool = True) -> None:
+        """A signal for this step alone reaches the steps that it has started only through their commands."""
         if self.phase == "queued" or self._spawning != "done":
             self._early_signals.append(number)
-        self.calls.expect_signal(number, self._alive)
+        if job_wide:
+            self.calls.expect_signal(number, self._alive)
         for pid in self._alive:
             send_signal(-pid, number)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
+from controlplane_agents.keeper import ulimits
 from controlplane_agents.keeper.part import Part
 from controlplane_agents.runtime.link import Link
 from controlplane_agents.runtime.sockets import peer_pid, peer_uid
@@ -129,6 +130,8 @@ class _Command(_TaskLink):
         else:
             with contextlib.suppress(ProcessLookupError):
                 self.group = os.getpgid(self.pid)
+            if changed := ulimits.changed_in(self.pid):
+                plan.request["changes"]["ulimits"] = changed
             self._console = part.calls.open(plan, self, part.wireup.hub)
 
     def tell(self, kind: bytes, contents: bytes = b"") -> None:

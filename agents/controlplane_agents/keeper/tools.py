@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import shlex
 import shutil
 import sys
 
@@ -12,6 +13,8 @@ from controlplane_agents.steps.commands import TOOLS
 
 DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 _FOLDER = re.compile(r".*/cplane-[0-9a-f]{16}-tools-[^/]*/bin")
+_LONGEST_FIRST_LINE = 256
+_LOGIN_SHELL = re.compile(r"\b(ba|da|k|z)?sh\s(.*\s)?(--login|-[a-z]*l[a-z]*)(\s|$)")
 with open(caller.__file__, "rb") as _file:  # Now, since the user may be unable to read the installation.
     _CALLER = _file.read()
 
@@ -56,7 +59,12 @@ class Tools:
         """Its interpreter is named as the kernel would name it, so that an error can say which one is missing."""
         path = f"{self._folder}/script"
         _write(path, script.encode(errors="surrogateescape"))
-        return [*(script.partition("\n")[0].removeprefix("#!").strip().split(None, 1) or ["/bin/sh"]), path]
+        line = script.partition("\n")[0].removeprefix("#!").strip()
+        interpreter = line.split(None, 1) or ["/bin/sh"]
+        if _LOGIN_SHELL.search(line[:_LONGEST_FIRST_LINE]):
+            # Its profile may replace PATH. The same shell must read the script, for the functions that it has defined.
+            return [*interpreter, "-c", f"PATH={shlex.quote(self.bin)}:$PATH; . {shlex.quote(path)}", path]
+        return [*interpreter, path]
 
     def remove(self) -> None:
         remove_folder(self._folder)

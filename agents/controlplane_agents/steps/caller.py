@@ -24,6 +24,12 @@ def address(token: str) -> str:
     return f"\0cplane-{token}-steps"
 
 
+def is_own(connection: _socket.socket) -> bool:
+    """Once a keeper is gone, any user may listen at its address."""
+    credentials = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+    return int.from_bytes(credentials[4:8], sys.byteorder) == posix.geteuid()
+
+
 def has_input() -> bool:
     try:
         return posix.fstat(0)[1:3] != posix.stat("/dev/null")[1:3]
@@ -125,6 +131,8 @@ class _Caller:
         reads, umask = has_input(), posix.umask(0)
         posix.umask(umask)
         self._socket.connect(address(self._environment.get(b"CPLANE_TASK", b"").decode().partition(".")[0]))
+        if not is_own(self._socket):
+            raise ConnectionRefusedError
         facts = (self._tool, umask, int(reads), *window_size(), len(words), *words)
         encoded = [str(each).encode(sys.getfilesystemencoding(), "surrogateescape") for each in facts]
         self._send(CALL, b"\0".join([_folder(self._environment), *encoded, *self._variables]))

@@ -79,7 +79,7 @@ def _read_srun(call: Invocation, setting: Setting) -> Plan:
 def _translate(given: Given) -> None:
     """From Slurm's flags to ours."""
     if "nodes" in given:
-        given["nodes"] = given["nodes"][0]
+        given["nodes"], given["most_nodes"] = given["nodes"]
     if "gres" in given:
         given["gpus_per_node"] = given["gres"]
     for key in given.keys() & {"gpus", "gpus_per_node", "gpus_per_task"}:

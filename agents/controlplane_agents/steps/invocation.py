@@ -20,6 +20,7 @@ _FIELDS = {
     "mem_per_task": "memory_per_task",
     "time": "time_limit",
     "signal": "warning",
+    "most_nodes": "most_nodes",
     "append": "append",
     "broadcast": "broadcast",
 }

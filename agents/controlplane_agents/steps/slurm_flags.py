@@ -64,7 +64,9 @@ def exported(environment: Mapping[str, str], text: str, always: tuple[str, ...] 
 
 
 SLURM_FLAGS = (
-    Flag("-N --nodes N[-M]", "spread them over this many nodes, or the fewest of a range", parse_node_range),
+    Flag(
+        "-N --nodes N[-M]", "this many nodes; of a range, a job takes the fewest and a step the most", parse_node_range
+    ),
     Flag("--tasks-per-node N", "", task_count, key="ntasks_per_node"),
     Flag("-G --gpus [TYPE:]N", "GPUs in all; TYPE is a node's label", parse_typed_gpus),
     Flag("--gpus-per-node [TYPE:]N", "GPUs on each node", parse_typed_gpus),

@@ -16,6 +16,8 @@ class Changes(TypedDict):
 
     set: dict[str, str]
     unset: list[str]
+    ulimits: NotRequired[dict[str, int]]
+    """Soft limits, by what follows `RLIMIT_` in their names. -1 is none."""
 
 
 class StepRequest(TypedDict):
