@@ -14,6 +14,7 @@ from controlplane.journal.seat import Seat
 from controlplane.journal.succession import rank
 from controlplane.store.download import Download
 from controlplane.store.sqlite import Store
+from controlplane_agents.runtime import heap
 from controlplane_agents.runtime.concurrency import first_of, in_thread
 from controlplane_agents.runtime.connection import Fatal
 from controlplane_agents.runtime.port import Port
@@ -126,6 +127,7 @@ class Standby:
             finally:
                 self._last = last_entry(self._seat.store.position())
         self.report()
+        heap.release_memory()
 
     def _install(self, path: str) -> None:
         store, own = self._seat.store, self._last

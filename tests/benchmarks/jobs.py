@@ -6,7 +6,7 @@ from benchmarks import peers
 from benchmarks.timing import cluster_on, command, compare, race
 from support.cluster import CPLANE
 
-ARRAY, SEPARATE, SLURM_ARRAY = 5000, 2000, 150
+ARRAY, SEPARATE = 5000, 2000
 OUTPUT_MB = 400
 IDLE_SECONDS = 0.3
 
@@ -63,7 +63,7 @@ def tasks(folder, broker):
             if hyperqueue:
                 work["HyperQueue"] = (SEPARATE, partial(hyperqueue.run, hyperqueue.job_of(SEPARATE)))
             if peers.has_slurm():
-                work["Slurm"] = (SLURM_ARRAY, partial(peers.slurm_array, SLURM_ARRAY, slots))
+                work["Slurm"] = (3 * slots, partial(peers.slurm_array, 3 * slots, slots))
             amounts, rivals = ({name: each[column] for name, each in work.items()} for column in (0, 1))
             medians = race(f"/bin/true through RabbitMQ on {slots} slots", rivals, 3, amounts, "tasks")
         compare(medians, "an array", "HyperQueue", 2)

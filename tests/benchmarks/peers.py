@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import multiprocessing
+import os
 import shutil
 import subprocess
 import tempfile
@@ -32,6 +33,7 @@ def slurm_array(tasks, slots):
 def _serve_hyperqueue(folder, slots, pipe):
     from hyperqueue.cluster import LocalCluster, WorkerConfig
 
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     with LocalCluster(folder, WorkerConfig(slots)) as cluster:
         pipe.send(cluster.cluster.server_dir)
         pipe.recv()

@@ -224,7 +224,7 @@ def simulate(seed, story=None, validate=False):
             "os.urandom": world.rng.randbytes,
             "random.uniform": world.rng.uniform,
             "controlplane.manager.leader.long_lived": contextlib.nullcontext,
-            "gc.collect": lambda: None,
+            "controlplane_agents.runtime.heap.release_memory": lambda: None,
             "structlog.get_logger": lambda **_: _Log(world),
         }
         if not validate:

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-import gc
 import itertools
 import random
 from collections.abc import Awaitable, Callable
 
 import structlog
 
+from controlplane_agents.runtime import heap
 from controlplane_agents.runtime.concurrency import first_of
 from controlplane_agents.runtime.presence import Presence
 from controlplane_schemas import routes, wire
@@ -69,9 +69,9 @@ async def stay_connected(
                 (log.info if isinstance(error, NotDeclared) else log.warning)("retrying", cause=last_cause)
         await first_of(asyncio.sleep(random.uniform(pause / 2, pause)), stopping.wait())
         pause = min(2 * pause, _LONGEST_PAUSE)
-        if bus:  # A connection and all that served it are cycles, and old: they could lie there for days.
+        if bus:
             del bus
-            gc.collect()
+            heap.release_memory()
 
 
 async def stand_by(

@@ -10,6 +10,15 @@ def keep_large_blocks() -> None:
     bytes(16 << 20)
 
 
+def release_memory() -> None:
+    """After a rare burst. Old cycles could lie there for days, and glibc keeps what has been freed."""
+    import ctypes
+
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 @contextlib.contextmanager
 def long_lived() -> Iterator[None]:
     """For building much that stays. The collector would scan it again and again, and find nothing."""
