@@ -11,6 +11,7 @@ import textwrap
 
 import pytest
 
+from controlplane_agents.runtime.sockets import rank_address
 from controlplane_agents.steps import caller
 from controlplane_schemas.names import relay_address
 from slurm.running import Batch
@@ -58,16 +59,27 @@ def test_steps_get_the_limits_that_the_script_sets(site, tmp_path):
     assert (own.split()[1], steps) == ("321", [own] * 2)
 
 
+def test_a_tasks_number_is_not_taken_for_a_file(site, tmp_path):
+    printed = Batch(site, tmp_path, "srun -o 0 true; srun -i 1 true; echo $?", "-n", 2).finished_output()
+    assert (printed.count("cannot choose a task"), printed.split()[-1], (tmp_path / "0").exists()) == (2, "2", False)
+
+
+def test_the_jobs_commands_ignore_the_scripts_own_python(site, tmp_path):
+    printed = Batch(site, tmp_path, "PYTHONHOME=/nowhere sbatch -o /dev/null --wrap true").finished_output()
+    assert printed.startswith("Submitted batch job")
+
+
 def test_a_step_takes_the_most_of_a_range_of_nodes(site, tmp_path):
     job = Batch(site, tmp_path, "srun -N 1-9 -n 4 printenv SLURM_STEP_NUM_NODES", "-N", 2, "-n", 4)
     assert job.finished_output() == "2\n" * 4
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can listen as another user")
-@pytest.mark.parametrize("address", [caller.address, relay_address])
+@pytest.mark.parametrize("address", [caller.address, relay_address, rank_address])
 def test_nothing_is_sent_to_another_user_at_a_keepers_address(address):
     token = os.urandom(8).hex()
     send = f"from controlplane.bus.socket_line import SocketLine; SocketLine({address(token)!r})"
+    send = "import controlplane; controlplane.bootstrap()" if address is rank_address else send
     command = [CPLANE, "run", "true"] if address is caller.address else [sys.executable, "-c", send]
     with socket.socket(socket.AF_UNIX) as stranger:
         stranger.bind(address(token))

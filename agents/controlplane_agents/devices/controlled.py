@@ -3,7 +3,6 @@
 import contextlib
 import os
 import queue
-import socket
 import sys
 import threading
 import traceback
@@ -13,7 +12,7 @@ from typing import Any, Literal, NoReturn, TypedDict
 
 from controlplane_agents.devices.properties import shown
 from controlplane_agents.runtime.channel import Channel
-from controlplane_agents.runtime.sockets import rank_address
+from controlplane_agents.runtime.sockets import connect_to_keeper
 from controlplane_schemas.causes import CLUSTER_FAULT
 
 StopMode = Literal["now", "after_message", "when_quiet"]
@@ -73,9 +72,7 @@ class Controlled(ABC):
         token, _, launch = os.environ.get("CPLANE_TASK", "").partition(".")
         if "CPLANE_DEVICE" not in os.environ:
             sys.exit("this program is a device; name it in a topology, and start that with `cplane topo up`")
-        connection = socket.socket(socket.AF_UNIX)
-        connection.connect(rank_address(token))
-        self.__channel = Channel(connection)
+        self.__channel = Channel(connect_to_keeper(token))
         self.__orders: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         threading.Thread(target=self.__listen, name="controlplane-device", daemon=True).start()
         self.__channel.send({"op": "device", "launch": int(launch)})

@@ -11,7 +11,7 @@ from typing import Any
 
 from controlplane_agents.rank.errors import BootstrapError
 from controlplane_agents.runtime.channel import Channel
-from controlplane_agents.runtime.sockets import rank_address
+from controlplane_agents.runtime.sockets import connect_to_keeper
 from controlplane_schemas.causes import CLUSTER_FAULT
 
 _FINALIZED = "this rank has finalized"
@@ -75,11 +75,9 @@ class Connection:
 class KeeperConnection(Connection):
     def __init__(self, token: str) -> None:
         super().__init__()
-        self._socket = socket.socket(socket.AF_UNIX)
         try:
-            self._socket.connect(rank_address(token))
+            self._socket = connect_to_keeper(token)
         except OSError as error:
-            self._socket.close()
             why = "its job has ended, or it is in another network namespace"
             raise BootstrapError(f"this task cannot reach its keeper: {error.strerror}; {why}") from None
         self._channel = Channel(self._socket)

@@ -1,6 +1,7 @@
 """Unix sockets."""
 
 import contextlib
+import errno
 import os
 import socket
 import struct
@@ -48,3 +49,15 @@ def peer_pid(connection: socket.socket) -> int:
 def rank_address(token: str) -> str:
     """A keeper's socket for its ranks. It is abstract, because they may be unable to enter the agent's folder."""
     return f"\0cplane-{token}"
+
+
+def connect_to_keeper(token: str) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(rank_address(token))
+        if peer_uid(connection) != os.geteuid():  # Once a keeper is gone, anyone may listen at its address.
+            raise PermissionError(errno.EACCES, "another user listens at the keeper's address")
+    except OSError:
+        connection.close()
+        raise
+    return connection

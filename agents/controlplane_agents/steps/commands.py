@@ -89,6 +89,9 @@ def _translate(given: Given) -> None:
     given["broadcast"] = given.get("input") != "0" and "pty" not in given
     if given.get("input") in ("none", "all", "0"):
         del given["input"]
+    for key in given.keys() & {"input", "output", "error"}:
+        if given[key].isdecimal():
+            raise UsageError(f"--{key} cannot choose a task; for a file of that name, write ./{given[key][:40]}")
     for key in ("output", "error"):
         if given.get(key) == "none":
             given[key] = "/dev/null"
@@ -112,7 +115,7 @@ def _read_remote_shell(call: Invocation, setting: Setting) -> Plan:
 
 
 def _as_cplane(*words: str) -> Handover:
-    return Handover([sys.executable, "-P", "-m", "controlplane", *words], _NO_CPLANE)
+    return Handover([sys.executable, "-P", "-E", "-m", "controlplane", *words], _NO_CPLANE)
 
 
 def _read_sbatch(call: Invocation, _: Setting) -> Plan:
