@@ -52,6 +52,15 @@ def test_the_first_failure_stops_the_other_nodes_and_is_the_cause(cluster, n1, n
     assert outcome(cluster, job) == ("failed", "exit_code", 3)
 
 
+def test_a_killed_rank_is_the_cause_though_its_peers_abort_is_heard_first(cluster, n1, n2):
+    job = cluster.submit(4)
+    n2.finish(exit_code=14, cause=causes.rank_failure("aborted", 14, 2, "n2", "aborted"))
+    cluster.run()
+    n1.finish(exit_code=137, cause=causes.rank_failure("signal", 137, 0, "n1", "was killed"))
+    cluster.run()
+    assert outcome(cluster, job) == ("failed", "signal", 137)
+
+
 def test_a_job_that_keeps_going_stops_nobody_and_still_fails(cluster, n1, n2):
     job = cluster.submit(4, keep_going=True)
     n1.finish(exit_code=3, failure=FAILURE)
