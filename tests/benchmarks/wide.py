@@ -108,8 +108,9 @@ def nodes(cluster, count):
     with light_agents(cluster.broker, count, 1):
         wait_until(lambda: cluster.client.status().nodes == {"up": len(devices.NODES) + count}, "the nodes", 120)
         yield "Client.nodes", cluster.client.nodes
-        for words in ("nodes", "status", f"submit -W -J quick -w n[10-{count - 1}] true", "show 1", "drain n[10-99]"):
-            yield words.replace(str(count - 1), "LAST"), cli(cluster, *words.split())
+        yield "a job on all", cli(cluster, "submit", "-W", "-J", "quick", "-w", f"n[0-{count - 1}]", "true")
+        for words in ("nodes", "status", "show 1", "drain n[10-99]"):
+            yield words, cli(cluster, *words.split())
 
 
 INPUTS = {
