@@ -13,7 +13,7 @@ from controlplane.client.embedded import SHAPE, SOCKET
 from controlplane.controller.service import Controller
 from controlplane.daemons.running import answering_health, default_node_name, on_stop_signal
 from controlplane.errors import ControlPlaneError
-from controlplane.gateway.service import Gateway, user_name
+from controlplane.gateway.service import Gateway
 from controlplane.journal.seat import open_seat
 from controlplane.manager import lifecycle, nodes
 from controlplane.manager.policy import Policy
@@ -27,6 +27,7 @@ from controlplane_agents.agent.spec import NodeSpec
 from controlplane_agents.runtime.concurrency import first_of
 from controlplane_agents.runtime.files import load_json
 from controlplane_agents.runtime.sockets import listen_at
+from controlplane_agents.runtime.users import user_name
 from controlplane_schemas import causes
 from controlplane_schemas.timing import GRACE_SECONDS
 from controlplane_schemas.wire import error_reply

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import os
-import pwd
 import socket
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -19,6 +18,7 @@ from controlplane_agents.runtime.connection import NOT_CONNECTED, stay_connected
 from controlplane_agents.runtime.link import Link
 from controlplane_agents.runtime.presence import Presence
 from controlplane_agents.runtime.sockets import peer_uid
+from controlplane_agents.runtime.users import user_name
 from controlplane_schemas import limits, routes, wire
 from controlplane_schemas.bus import Bus, Connect, Message
 from controlplane_schemas.validation import request_id, validated
@@ -27,13 +27,6 @@ from controlplane_schemas.wire import Event, InvalidEvent
 _UNREAD_BYTES = 256 * limits.MIB
 _OWN = "own"
 CONNECTIONS_A_USER = 4096
-
-
-def user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
 
 
 def _can_be_routed(event: Event) -> bool:

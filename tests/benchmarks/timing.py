@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from controlplane.gateway.service import user_name
+from controlplane_agents.runtime.users import user_name
 from support.broker import Broker, PrivateBroker, wait_until
 from support.cluster import running_cluster
 

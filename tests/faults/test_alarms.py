@@ -10,7 +10,7 @@ from controlplane import Client, Unreachable
 from controlplane.bus import kombu_line, rabbit_connection
 from controlplane.bus.address import parse_address
 from controlplane.bus.rabbit import RabbitBus
-from controlplane.gateway.service import user_name
+from controlplane_agents.runtime.users import user_name
 from support.broker import wait_until
 from support.cluster import Cluster, running_cluster
 

@@ -2,13 +2,13 @@
 
 import functools
 import os
-import pwd
 
 from controlplane_agents.bootstrap import environment as bootstrap_environment
 from controlplane_agents.bootstrap.layout import Layout
 from controlplane_agents.keeper.placement import Placement
 from controlplane_agents.keeper.sweeper import MARKER
 from controlplane_agents.keeper.tools import DEFAULT_PATH, with_tools
+from controlplane_agents.runtime.users import user_name
 from controlplane_agents.steps import variables as slurm
 from controlplane_schemas.events.jobs import JobSpec
 from controlplane_schemas.events.nodes import Launch
@@ -17,11 +17,7 @@ from controlplane_schemas.events.nodes import Launch
 @functools.cache
 def own_user() -> tuple[str, int, int]:
     """Its name, id and group."""
-    try:
-        name = pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        name = str(os.getuid())
-    return name, os.getuid(), os.getgid()
+    return user_name(os.getuid()), os.getuid(), os.getgid()
 
 
 class Variables:
