@@ -86,7 +86,6 @@ class Manager:
 
     async def _stand_by(self, bus: Bus) -> bool:
         """True once it has the lock, and False if it is stopped first."""
-        self.leader = None
         port = Port(bus, "manager")
         caller = Caller(port)
         standby = self.standby = Standby(port, caller, self.seat)
