@@ -4,9 +4,10 @@ import sys
 from typing import Any
 
 from controlplane.cli.parsing import Parser, client_for, count
-from controlplane.cli.terminal import clock, print_json, print_json_list, print_table, printable, size, tally
+from controlplane.cli.terminal import clock, print_json, print_json_list, print_table, size, tally
 from controlplane.client.results import ClusterEvent, Node
 from controlplane_schemas.limits import MAX_INTEGER
+from controlplane_schemas.names import printable
 
 
 def _node_row(node: Node) -> tuple[object, ...]:

@@ -12,6 +12,7 @@ from controlplane.cli import terminal
 from controlplane.cli.tables import shortened
 from controlplane.client.results import Job
 from controlplane.errors import ControlPlaneError
+from controlplane_schemas.names import printable
 
 _QUIET_SECONDS = 0.5
 _REDRAW_SECONDS = 0.1
@@ -60,7 +61,7 @@ class ProgressLine:
         if terminal.in_foreground(2):
             terminal.progress_lines.add(self)
             self._is_drawn = True
-            line = shortened(terminal.printable(text), terminal.screen_size(2).columns - 1)
+            line = shortened(printable(text), terminal.screen_size(2).columns - 1)
             self._send(f"{line}{terminal.ERASE}\r")
 
     def erase(self) -> None:

@@ -8,10 +8,10 @@ from typing import Any
 
 from controlplane.cli.jobs import elapsed, job_json
 from controlplane.cli.parsing import Parser, client_for
-from controlplane.cli.terminal import clock, duration, print_json, print_table, printable, size, tally
+from controlplane.cli.terminal import clock, duration, print_json, print_table, size, tally
 from controlplane.client.results import JobDetail, JobStep, Task
 from controlplane_agents.steps.hostlists import nodelist
-from controlplane_schemas.names import job_label
+from controlplane_schemas.names import job_label, printable
 
 _AS_GIVEN = {
     "cwd": "folder",

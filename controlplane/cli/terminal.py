@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 
 from controlplane import settings
+from controlplane_schemas.names import printable
 
 ERASE = "\x1b[K"
 """From the cursor to the end of its line."""
@@ -31,12 +32,6 @@ def screen_size(descriptor: int) -> os.terminal_size:
     with contextlib.suppress(OSError):
         columns, lines = os.get_terminal_size(descriptor)
     return os.terminal_size((columns or 80, lines or 24))
-
-
-def printable(text: str) -> str:
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
 
 
 def say(message: str) -> None:

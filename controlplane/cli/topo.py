@@ -11,10 +11,11 @@ from typing import Any
 from controlplane.cli import progress
 from controlplane.cli.logs import print_output
 from controlplane.cli.parsing import Parser, checked, choose_action, client_for, onlooker_for
-from controlplane.cli.terminal import print_json, print_json_list, print_table, printable, say, tally
+from controlplane.cli.terminal import print_json, print_json_list, print_table, say, tally
 from controlplane.client.client import Client
 from controlplane.client.topologies import OperationFailed, Topologies, TopologyInfo, TopologyState, UpdatePlan
 from controlplane_schemas.limits import MAX_SECONDS
+from controlplane_schemas.names import printable
 from controlplane_schemas.states import EXITING, IDLE, READY, RUNNING
 from controlplane_schemas.units import parse_assignment, parse_time
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from controlplane.cli.parsing import Parser, checked, choose_action, client_for, count
 from controlplane.cli.policy_flags import parse_classes
 from controlplane.cli.progress import counting
-from controlplane.cli.terminal import print_json, print_json_list, printable, say, tally
+from controlplane.cli.terminal import print_json, print_json_list, say, tally
 from controlplane.cli.workload_report import dropped_lines, print_summaries, say_seldom
 from controlplane.client.client import Client
 from controlplane.scheduling.scheduler import BACKFILL_DEPTH, POLICIES
@@ -28,6 +28,7 @@ from controlplane.workloads.platform import Platform, parse_bandwidth, parse_flo
 from controlplane.workloads.replaying import replay
 from controlplane.workloads.results import Results, Summary
 from controlplane.workloads.simulation import simulate
+from controlplane_schemas.names import printable
 from controlplane_schemas.units import one_of, parse_moment, parse_time, whole_number
 
 _Item = TypeVar("_Item")

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import json
 import os
 import re
@@ -22,7 +21,7 @@ from controlplane.store.sqlite import StoreError
 from controlplane_agents.runtime import log
 from controlplane_agents.runtime.connection import Fatal
 from controlplane_agents.runtime.files import try_lock
-from controlplane_agents.runtime.heap import keep_large_blocks
+from controlplane_agents.runtime.heap import tune_for_daemon
 from controlplane_agents.runtime.sockets import listen_at
 from controlplane_schemas.bus import Connect
 
@@ -116,8 +115,7 @@ async def run_together(
 
 def run_daemon(main: Coroutine[Any, Any, None]) -> None:
     log.configure(settings.wants_colour())
-    keep_large_blocks()
-    gc.set_threshold(20_000)  # Nearly all garbage goes by its reference count, and a full scan of a long queue is slow.
+    tune_for_daemon()
     with contextlib.suppress(ValueError):
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))

@@ -21,7 +21,7 @@ from controlplane.manager.state import State
 from controlplane_agents.runtime import log
 from controlplane_agents.runtime.concurrency import in_thread
 from controlplane_agents.runtime.files import disk_trouble
-from controlplane_agents.runtime.heap import long_lived
+from controlplane_agents.runtime.heap import collector_paused, promote_survivors
 from controlplane_agents.runtime.port import Delivery, Port
 from controlplane_agents.runtime.presence import Presence
 from controlplane_schemas import routes
@@ -145,12 +145,13 @@ class Leader:
 
     def _recover(self, term: Term) -> ManagerCore:
         position = term.journal.position
-        with long_lived():
+        with collector_paused():
             core = ManagerCore(self._seat.store, self._policy, position.cluster, position.epoch)
             core.set_time(self._clock())
             core.state.log_level = log.level_of("manager")
             job_floor = self._seat.skip_job_ids() if term.has_gap else None
             core.boot(self._seat.host, self._presence.process, term.predecessor, job_floor)
+            promote_survivors()
         return core
 
     def _check_surroundings(self, state: State) -> None:

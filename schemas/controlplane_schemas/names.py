@@ -37,3 +37,10 @@ def relay_address(token: str) -> str:
 
 def job_label(job: int, index: int | None) -> str:
     return str(job) if index is None else f"{job}_{index}"
+
+
+def printable(text: str) -> str:
+    """With escapes for whatever a terminal would act on."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)

@@ -14,7 +14,7 @@ from typing import TypeVar
 _PR_SET_CHILD_SUBREAPER = 36
 _WNOTHREAD = 0x20000000
 _STUCK_SECONDS = 0.1
-_FIRST_THREADS = 3  # Each spends half its time waiting for an exec.
+_FIRST_THREADS = 2  # Each spends half its time waiting for an exec.
 _MOST_THREADS = 64
 _Result = TypeVar("_Result")
 OnExit = Callable[[int, resource.struct_rusage], None]

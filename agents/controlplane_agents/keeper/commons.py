@@ -4,8 +4,8 @@ import signal
 from collections.abc import Callable
 from functools import partial
 
+from controlplane_agents.keeper.processes import send_signal
 from controlplane_agents.keeper.sampler import Budget, Sampler
-from controlplane_agents.keeper.sweeper import send_signal
 from controlplane_agents.keeper.tools import Tools
 from controlplane_agents.keeper.trees import Task
 from controlplane_schemas import causes

@@ -5,8 +5,9 @@ import os
 import signal
 import time
 
+from controlplane_agents.keeper.processes import send_signal
 from controlplane_agents.keeper.scratch import Scratch, remove_abandoned_memory
-from controlplane_agents.keeper.sweeper import recorded_sessions, send_signal, tasks_of_dead_keeper
+from controlplane_agents.keeper.sweeper import recorded_sessions, tasks_of_dead_keeper
 from controlplane_agents.runtime.files import load_json, save_json
 from controlplane_schemas.events.nodes import PartReport
 

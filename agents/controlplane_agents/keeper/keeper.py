@@ -18,6 +18,7 @@ from controlplane_agents.keeper.part import Part
 from controlplane_agents.keeper.pmix_process import PmixProcesses
 from controlplane_agents.keeper.ports import Ports
 from controlplane_agents.keeper.rank_socket import serve_ranks
+from controlplane_agents.keeper.readers import Readers
 from controlplane_agents.keeper.retention import remove_old_output
 from controlplane_agents.keeper.sampler import Sampler
 from controlplane_agents.keeper.scratch import Scratch
@@ -33,7 +34,8 @@ from controlplane_schemas.events.keeper import KeeperOrders, KeeperRequest
 from controlplane_schemas.events.nodes import Launch, PartReport
 
 _ANSWER_FENCES_SECONDS = 600.0
-_BATCH_SECONDS = 0.01
+_SHORTEST_HOLD_SECONDS, _LONGEST_HOLD_SECONDS = 0.01, 0.04
+_QUICKEST_TASK_SECONDS = 0.0007
 _REPORTS_AN_EVENT = 500
 AnyPart = Part | TopologyPart | Holder
 
@@ -48,7 +50,8 @@ class Keeper:
         self._estate = estate
         self._loop = asyncio.get_running_loop()
         self._loop.set_exception_handler(self._on_exception)
-        children, self._streams = Children(), Streams()
+        children, readers = Children(), Readers()
+        self._streams = Streams(readers)
         sweeper = Sweeper(children, estate.token, self._warn)
         sampler = Sampler(children.from_thread, self._warn)
         self._services = Services(
@@ -56,6 +59,7 @@ class Keeper:
             _machine(),
             {"pin_to": [], "gpus": [], "cgroup": None},
             children,
+            readers,
             sampler,
             sweeper,
             self._streams,
@@ -280,11 +284,13 @@ class Keeper:
             self._advance(part.slot)
         self._unreported.update(changed)
         # While there is other work to get on with, routine news can wait for company: each batch costs a commit.
-        has_backlog = self._services.children.backlog > 1
-        if not all(part.went_well and (has_backlog or part.slot in self._slots) for part in changed.values()):
+        backlog = self._services.children.backlog
+        on_hand = [part.went_well * max(backlog - 1, len(self._slots.get(part.slot, ()))) for part in changed.values()]
+        if not all(on_hand):
             self._flush()
-        elif self._flush_timer is None:
-            self._flush_timer = self._loop.call_later(_BATCH_SECONDS, self._flush)
+        elif on_hand and self._flush_timer is None:
+            hold = min(max(min(on_hand) * _QUICKEST_TASK_SECONDS, _SHORTEST_HOLD_SECONDS), _LONGEST_HOLD_SECONDS)
+            self._flush_timer = self._loop.call_later(hold, self._flush)
 
     def _flush(self) -> None:
         if self._flush_timer:

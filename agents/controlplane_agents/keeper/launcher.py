@@ -1,10 +1,10 @@
 """Opens a step's files and starts its processes. This runs in a spawning thread, and touches nothing of the loop's."""
 
+import _socket  # Its sockets are a third as dear as those of `socket`.
 import contextlib
 import fcntl
 import os
 import shutil
-import socket
 import subprocess
 import termios
 import time
@@ -152,7 +152,7 @@ class Launcher:
                 feed, stdin = pair(*reversed(os.pipe())) if rank in self._layout.readers else (None, _NULL)
             if "input" in self._spec:
                 theirs.append(stdin := self._open_input(self._path(self._spec["input"], rank)))
-            pmi, their_pmi = pair(*(end.detach() for end in socket.socketpair()))
+            pmi, their_pmi = pair(*(end.detach() for end in _socket.socketpair()))
             if self._layout.has_ranks:
                 environment["PMI_FD"] = str(their_pmi)
             began = time.monotonic()

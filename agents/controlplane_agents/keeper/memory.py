@@ -5,8 +5,8 @@ import signal
 from collections.abc import Callable
 
 from controlplane_agents.keeper.cgroup import Cgroup
+from controlplane_agents.keeper.processes import send_signal
 from controlplane_agents.keeper.sampler import Budget, Sampler
-from controlplane_agents.keeper.sweeper import send_signal
 from controlplane_agents.keeper.trees import Task
 from controlplane_schemas.events.jobs import MemoryLimit
 from controlplane_schemas.limits import MIB

@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from controlplane_agents.keeper.readers import Readers
 from controlplane_agents.keeper.spool import SpoolFull
 from controlplane_schemas.limits import KIB, MIB
 
@@ -39,7 +40,9 @@ class Source(NamedTuple):
 
 
 class Output:
-    def __init__(self, spool: Sink, paced: bool, on_growth: Callable[[], None], window: int | None = None) -> None:
+    def __init__(
+        self, readers: Readers, spool: Sink, paced: bool, on_growth: Callable[[], None], window: int | None = None
+    ) -> None:
         """With a `window` of its own, it waits for its reader however long that takes."""
         self._window = window or _WINDOW_BYTES
         self._gives_up = window is None
@@ -47,6 +50,7 @@ class Output:
         self.users = 0
         self.last_errors: dict[int, dict[int, bytes]] = {}
         """By step and rank: the end of its stderr. The rank that wrote last comes last."""
+        self._readers = readers
         self._paced = paced
         self._on_growth = on_growth
         self._loop = asyncio.get_running_loop()
@@ -59,14 +63,14 @@ class Output:
     def add(self, pipe: int, source: Source) -> None:
         self._sources[pipe] = source
         if self._patience is None:
-            self._loop.add_reader(pipe, self._on_readable, pipe)
+            self._readers.add(pipe, self._on_readable)
 
     def _on_readable(self, pipe: int) -> None:
         if self._move(pipe) == 0:
             self._remove(pipe)
         elif self._paced and self.spool.end - self._delivered > self._window:
             for each in self._sources:
-                self._loop.remove_reader(each)
+                self._readers.discard(each)
             self._wait_for_reader()
 
     def _move(self, pipe: int) -> int | None:
@@ -103,14 +107,16 @@ class Output:
         self._on_growth()
 
     def _remove(self, pipe: int) -> None:
-        self._loop.remove_reader(pipe)
+        self._readers.discard(pipe)
         del self._sources[pipe]
         os.close(pipe)
 
     def drain(self, step: int) -> None:
         """Take what a step's pipes hold, and close them, even if some other process has the far end open."""
         for pipe in [pipe for pipe, source in self._sources.items() if source.step == step]:
-            left = _READ_BYTES if os.isatty(pipe) else fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)
+            left = 0
+            if self._move(pipe):
+                left = _READ_BYTES if os.isatty(pipe) else fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)
             while left > 0 and (moved := self._move(pipe)):
                 left -= moved
             self._remove(pipe)
@@ -140,7 +146,7 @@ class Output:
             self._patience.cancel()
             self._patience = None
         for pipe in self._sources:
-            self._loop.add_reader(pipe, self._on_readable, pipe)
+            self._readers.add(pipe, self._on_readable)
 
     def close(self) -> None:
         self._resume()

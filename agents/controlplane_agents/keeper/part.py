@@ -19,9 +19,9 @@ from controlplane_agents.keeper.memory import MemoryGuard
 from controlplane_agents.keeper.output import Output, Source
 from controlplane_agents.keeper.placement import Placement
 from controlplane_agents.keeper.pmi_socket import PmiSocket
+from controlplane_agents.keeper.processes import send_signal
 from controlplane_agents.keeper.services import Owner, Services
 from controlplane_agents.keeper.spool import SpoolFull
-from controlplane_agents.keeper.sweeper import send_signal
 from controlplane_agents.keeper.tools import Tools
 from controlplane_agents.keeper.trees import Task
 from controlplane_agents.keeper.uplink import Uplink
@@ -114,7 +114,9 @@ class Part:
         services.sweeper.begin(self.id)
         if self._layout.caller:
             pass_on = partial(self.signal_groups, job_wide=False)
-            self._uplink = Uplink(self.wireup.hub, self._spec, self._layout, self._open_spool, pass_on)
+            self._uplink = Uplink(
+                self.wireup.hub, services.readers, self._spec, self._layout, self._open_spool, pass_on
+            )
         self._output = self._uplink.output if self._uplink else self._open_spool()
         for deadline in deadlines_of(self._spec, self._launch, self.fail, self._warn):
             self._set_timer(*deadline)
@@ -221,7 +223,7 @@ class Part:
         if self._memory:
             self._memory.add(task.rank, task.pid)
             self._commons.add_task(Task(task.pid, task.rank, self._marker))
-        self._alive[task.pid] = PmiSocket(task.pmi, task.rank, lambda: self.wireup.bootstrap)
+        self._alive[task.pid] = PmiSocket(self._services.readers, task.pmi, task.rank, lambda: self.wireup.bootstrap)
         for stream, pipe in task.pipes.items():
             self._output.add(pipe, self._source(task.rank, stream))
         if task.stdin is not None and (feed := self._uplink.feeds[task.rank] if self._uplink else self._feed):

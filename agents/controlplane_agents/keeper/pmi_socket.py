@@ -1,12 +1,12 @@
 """The keeper's end of one rank's PMI socket."""
 
-import asyncio
 import os
 from collections.abc import Callable
 
 from controlplane_agents.bootstrap.host import RankError
 from controlplane_agents.bootstrap.pmi1 import MAX_LINE_BYTES, Pmi1Session
 from controlplane_agents.bootstrap.step import Bootstrap
+from controlplane_agents.keeper.readers import Readers
 
 _READS_AFTER_EXIT = 8
 
@@ -14,13 +14,13 @@ _READS_AFTER_EXIT = 8
 class PmiSocket:
     """Most tasks never use theirs, so the session is made at the first byte."""
 
-    def __init__(self, descriptor: int, rank: int, bootstrap: Callable[[], Bootstrap]) -> None:
+    def __init__(self, readers: Readers, descriptor: int, rank: int, bootstrap: Callable[[], Bootstrap]) -> None:
         self._descriptor: int | None = descriptor
         self._rank = rank
         self._bootstrap = bootstrap
         self._session: Pmi1Session | None = None
-        self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(descriptor, self._read)
+        self._readers = readers
+        readers.add(descriptor, lambda _: self._read())
 
     def _read(self) -> bool:
         if self._descriptor is None:
@@ -60,6 +60,6 @@ class PmiSocket:
 
     def _close(self) -> None:
         if self._descriptor is not None:
-            self._loop.remove_reader(self._descriptor)
+            self._readers.discard(self._descriptor)
             os.close(self._descriptor)
             self._descriptor = None

@@ -17,7 +17,7 @@ from controlplane_agents.bootstrap import pmix_server
 from controlplane_agents.bootstrap.names import Done
 from controlplane_agents.keeper import pmix_decoy
 from controlplane_agents.keeper.children import Children
-from controlplane_agents.keeper.sweeper import send_signal
+from controlplane_agents.keeper.processes import send_signal
 from controlplane_agents.runtime.link import Link
 from controlplane_schemas import limits, wire
 

@@ -1,5 +1,6 @@
 """Free ports for ranks and devices to listen on."""
 
+import itertools
 import random
 import socket
 from collections.abc import Iterable
@@ -17,7 +18,7 @@ class Ports:
     def hold(self, allowed: list[int] | None) -> socket.socket:
         """A socket that keeps its port from everyone but a listener with SO_REUSEADDR, such as ZeroMQ."""
         span = range(allowed[0], allowed[1] + 1) if allowed else range(1)
-        choices: Iterable[int] = random.sample(span, min(len(span), _TRIES)) if allowed else [0] * _TRIES
+        choices: Iterable[int] = random.sample(span, min(len(span), _TRIES)) if allowed else itertools.repeat(0, _TRIES)
         for choice in choices:
             try:
                 holder = socket.socket()

@@ -1,7 +1,6 @@
 """The socket at which Python ranks and devices reach their keeper."""
 
 import asyncio
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
@@ -10,8 +9,8 @@ from controlplane_agents.bootstrap.mail import MAX_UNREAD_BYTES
 from controlplane_agents.bootstrap.native import NativeSession
 from controlplane_agents.bootstrap.step import Bootstrap
 from controlplane_agents.devices.proxy import Proxy
-from controlplane_agents.runtime.link import Link
-from controlplane_agents.runtime.sockets import peer_pid, peer_uid, rank_address
+from controlplane_agents.keeper.task_link import TaskLink
+from controlplane_agents.runtime.sockets import rank_address
 from controlplane_schemas import wire
 
 
@@ -25,18 +24,13 @@ class Directory(Protocol):
     def may_start_steps(self, pid: int, launch: int) -> bool: ...
 
 
-class _Connection(Link):
+class _Connection(TaskLink):
     def __init__(self, directory: Directory) -> None:
         super().__init__(lambda _, body: self._take(body))
         self._directory = directory
         self._handle: Callable[[dict[str, Any]], None] = self._begin
         self._on_close: Callable[[], None] = lambda: None
         self._on_overflow: Callable[[], None] = lambda: None
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
-        if peer_uid(transport.get_extra_info("socket")) != os.getuid():
-            self.transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -72,7 +66,7 @@ class _Connection(Link):
 
     def _pass_on(self, session: NativeSession, launch: int, request: dict[str, Any]) -> None:
         is_spawn = request.get("op") == "spawn"
-        if is_spawn and not self._directory.may_start_steps(peer_pid(self.transport.get_extra_info("socket")), launch):
+        if is_spawn and not self._directory.may_start_steps(self.pid, launch):
             message = "this process is not a task of the job that it names; a step starts only in its own job"
             self._send_now({"id": request.get("id"), "outcome": "invalid", "message": message})
         else:

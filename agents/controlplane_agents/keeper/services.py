@@ -9,6 +9,7 @@ from controlplane_agents.keeper.children import Children
 from controlplane_agents.keeper.commons import AllCommons
 from controlplane_agents.keeper.pmix_process import PmixProcesses
 from controlplane_agents.keeper.ports import Ports
+from controlplane_agents.keeper.readers import Readers
 from controlplane_agents.keeper.sampler import Sampler
 from controlplane_agents.keeper.scratch import Scratch
 from controlplane_agents.keeper.streams import Streams
@@ -31,6 +32,7 @@ class Services(NamedTuple):
     machine: str
     settings: KeeperSettings
     children: Children
+    readers: Readers
     sampler: Sampler
     sweeper: Sweeper
     streams: Streams

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from controlplane_agents.keeper import spool
 from controlplane_agents.keeper.feed import Feed
 from controlplane_agents.keeper.output import Output
+from controlplane_agents.keeper.readers import Readers
 from controlplane_schemas.timing import HOLD_SECONDS
 from controlplane_schemas.wire import Event, error_reply
 
@@ -18,7 +19,8 @@ class _Request(NamedTuple):
 
 
 class Streams:
-    def __init__(self) -> None:
+    def __init__(self, readers: Readers) -> None:
+        self._readers = readers
         self._loop = asyncio.get_running_loop()
         self._outputs: dict[int, Output] = {}
         self._feeds: dict[int, Feed] = {}
@@ -28,7 +30,7 @@ class Streams:
     def open_output(self, cluster: str, allocation: int, step: int, attached: bool) -> Output:
         if allocation not in self._outputs:
             writer = spool.SpoolWriter(spool.spool_path(cluster, allocation), resume=step > 0)
-            self._outputs[allocation] = Output(writer, attached, lambda: self._stir(allocation))
+            self._outputs[allocation] = Output(self._readers, writer, attached, lambda: self._stir(allocation))
         output = self._outputs[allocation]
         output.users += 1
         return output

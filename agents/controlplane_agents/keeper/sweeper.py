@@ -4,15 +4,21 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import psutil
 
 from controlplane_agents.keeper.children import Children
-
-MARKER = "CPLANE_TASK"
-"""In each task's environment: its keeper's token and its launch."""
+from controlplane_agents.keeper.processes import (
+    Found,
+    children_by_parent,
+    find_process,
+    living_processes,
+    marker_of,
+    send_signal,
+    with_descendants,
+)
 
 _SESSIONS_FILE = "sessions"
 _RECORD_SECONDS = 0.05
@@ -20,60 +26,9 @@ _REST_FACTOR = 2
 _UNKILLABLE_SECONDS = 10.0
 
 
-class Found(NamedTuple):
-    pid: int
-    parent: int
-    group: int
-    session: int
-
-
 class _Sweep(NamedTuple):
     kill_at: float
     done: Callable[[], None]
-
-
-def find_process(pid: int) -> Found | None:
-    """None if it has ended."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-            fields = file.read().rpartition(b")")[2].split(maxsplit=18)
-    except OSError:
-        return None
-    # A process whose first thread has ended reads as a zombie while its others run.
-    if fields and (fields[0] != b"Z" or fields[17] != b"1"):
-        return Found(pid, int(fields[1]), int(fields[2]), int(fields[3]))
-    return None
-
-
-def living_processes() -> Iterator[Found]:
-    return filter(None, map(find_process, psutil.pids()))
-
-
-def marker_of(pid: int) -> str:
-    try:
-        return psutil.Process(pid).environ().get(MARKER, "")
-    except (psutil.Error, OSError):
-        return ""
-
-
-def send_signal(target: int, number: int) -> None:
-    """To a process, or to a group if `target` is negative."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.kill(target, number)
-
-
-def _with_descendants(roots: list[Found], by_parent: dict[int, list[Found]]) -> list[Found]:
-    family = list(roots)
-    for process in family:
-        family += by_parent.pop(process.pid, ())
-    return family
-
-
-def _by_parent(processes: list[Found]) -> dict[int, list[Found]]:
-    by_parent: dict[int, list[Found]] = {}
-    for process in processes:
-        by_parent.setdefault(process.parent, []).append(process)
-    return by_parent
 
 
 def recorded_sessions() -> set[int]:
@@ -93,7 +48,7 @@ def tasks_of_dead_keeper(token: str, recorded: set[int]) -> set[int]:
     processes = list(living_processes())
     sessions = recorded | {each.session for each in processes if marker_of(each.pid).startswith(f"{token}.")}
     roots = [each for each in processes if each.session in sessions]
-    return {each.pid for each in _with_descendants(roots, _by_parent(processes))}
+    return {each.pid for each in with_descendants(roots, children_by_parent(processes))}
 
 
 class Sweeper:
@@ -191,7 +146,7 @@ class Sweeper:
             self._schedule()
 
     def _families(self) -> dict[int, list[Found]]:
-        by_parent = _by_parent(list(living_processes()))
+        by_parent = children_by_parent(list(living_processes()))
         launch_of = {pid: launch for launch, pids in self._sessions.items() for pid in pids}
         roots: dict[int, list[Found]] = {}
         suspects: dict[int, set[int]] = {}
@@ -208,7 +163,7 @@ class Sweeper:
                 owner = max(possible)
             roots.setdefault(owner, []).append(child)
         self._suspects = suspects
-        return {launch: _with_descendants(found, by_parent) for launch, found in roots.items()}
+        return {launch: with_descendants(found, by_parent) for launch, found in roots.items()}
 
     def _suspects_of(self, pid: int) -> set[int]:
         if len(known := self._suspects.get(pid, set())) == 1:

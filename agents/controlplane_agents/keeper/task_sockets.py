@@ -10,8 +10,8 @@ from typing import Protocol
 
 from controlplane_agents.keeper import ulimits
 from controlplane_agents.keeper.part import Part
+from controlplane_agents.keeper.task_link import TaskLink
 from controlplane_agents.runtime.link import Link
-from controlplane_agents.runtime.sockets import peer_pid, peer_uid
 from controlplane_agents.steps import caller
 from controlplane_agents.steps.commands import plan_for
 from controlplane_agents.steps.console import Console
@@ -20,7 +20,7 @@ from controlplane_schemas import limits, wire
 from controlplane_schemas.errors import UsageError
 from controlplane_schemas.events.jobs import Window
 from controlplane_schemas.events.keeper import KeeperRequest
-from controlplane_schemas.names import relay_address
+from controlplane_schemas.names import printable, relay_address
 
 _FACTS = 7
 _LARGEST_WINDOW = 65535
@@ -40,15 +40,6 @@ class Directory(Protocol):
     def relay(self, request: KeeperRequest) -> None: ...
 
 
-class _TaskLink(Link):
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
-        connection = transport.get_extra_info("socket")
-        self.pid = peer_pid(connection)
-        if peer_uid(connection) != os.getuid():
-            self.transport.abort()
-
-
 def _window(rows: bytes | str, columns: bytes | str) -> Window:
     return {"rows": min(abs(int(rows)), _LARGEST_WINDOW), "columns": min(abs(int(columns)), _LARGEST_WINDOW)}
 
@@ -61,7 +52,7 @@ def _invocation(contents: bytes) -> Invocation:
     return Invocation(tool, words, cwd, int(umask) & 0o777, has_input == "1", _window(rows, columns), environment)
 
 
-class _Command(_TaskLink):
+class _Command(TaskLink):
     """The keeper's end of `steps.caller`."""
 
     def __init__(self, directory: Directory) -> None:
@@ -138,8 +129,7 @@ class _Command(_TaskLink):
         self.write(kind + contents)
 
     def _line(self, message: str) -> bytes:
-        shown = "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in message)
-        return f"{self._tool}: {shown}\n".encode() if message else b""
+        return f"{self._tool}: {printable(message)}\n".encode() if message else b""
 
     def note(self, message: str) -> None:
         self.tell(caller.STDERR, self._line(message))
@@ -149,7 +139,7 @@ class _Command(_TaskLink):
         self.close()
 
 
-class _Client(_TaskLink):
+class _Client(TaskLink):
     """To `cplane` and the Client, this is a gateway."""
 
     def __init__(self, directory: Directory, number: int, clients: dict[int, Link]) -> None:

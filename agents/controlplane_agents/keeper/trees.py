@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import psutil
 
-from controlplane_agents.keeper.sweeper import MARKER, Found, find_process
+from controlplane_agents.keeper.processes import MARKER, Found, find_process
 
 
 class Task(NamedTuple):

@@ -8,6 +8,7 @@ from controlplane_agents.bootstrap.hub import Hub
 from controlplane_agents.bootstrap.layout import Layout
 from controlplane_agents.keeper.feed import Feed
 from controlplane_agents.keeper.output import Output
+from controlplane_agents.keeper.readers import Readers
 from controlplane_agents.steps.console import WINDOW_BYTES
 from controlplane_schemas.events.jobs import JobSpec
 from controlplane_schemas.frames import STDERR
@@ -25,12 +26,18 @@ _CUT = b"\ncplane: the rest of this step's output went only to the command that 
 
 class Uplink:
     def __init__(
-        self, hub: Hub, spec: JobSpec, layout: Layout, open_spool: Callable[[], Output], signal: Callable[[int], None]
+        self,
+        hub: Hub,
+        readers: Readers,
+        spec: JobSpec,
+        layout: Layout,
+        open_spool: Callable[[], Output],
+        signal: Callable[[int], None],
     ) -> None:
         caller = layout.caller
         assert caller
         self.end = 0
-        self.output = Output(self, True, lambda: None, WINDOW_BYTES)
+        self.output = Output(readers, self, True, lambda: None, WINDOW_BYTES)
         self.feeds = {rank: Feed(self._ask_for_input) for rank in layout.readers}
         self._has_asked = self._is_sated = False
         self._patience: asyncio.TimerHandle | None = None
@@ -43,8 +50,8 @@ class Uplink:
         self._signal = signal
         self._copying = caller["copied"]
         hub.called[layout.step] = self._take_letter
-        parts, readers = len(layout.nodes), len(layout.nodes) if spec.get("broadcast") else 1
-        self._send("call.begun", step=layout.step, size=layout.size, parts=parts, readers=readers)
+        parts, fed = len(layout.nodes), len(layout.nodes) if spec.get("broadcast") else 1
+        self._send("call.begun", step=layout.step, size=layout.size, parts=parts, readers=fed)
 
     def _send(self, kind: str, **contents: object) -> None:
         self._hub.send(self._caller["node"], {"type": kind, "number": self._caller["number"], **contents})

@@ -6,7 +6,7 @@ import os
 from controlplane_agents.bootstrap import environment as bootstrap_environment
 from controlplane_agents.bootstrap.layout import Layout
 from controlplane_agents.keeper.placement import Placement
-from controlplane_agents.keeper.sweeper import MARKER
+from controlplane_agents.keeper.processes import MARKER
 from controlplane_agents.keeper.tools import DEFAULT_PATH, with_tools
 from controlplane_agents.runtime.users import user_name
 from controlplane_agents.steps import variables as slurm

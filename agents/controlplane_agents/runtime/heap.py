@@ -10,6 +10,11 @@ def keep_large_blocks() -> None:
     bytes(16 << 20)
 
 
+def tune_for_daemon() -> None:
+    keep_large_blocks()
+    gc.set_threshold(20_000)  # Most garbage goes by its reference count, and a full scan of a long queue is slow.
+
+
 def release_memory() -> None:
     """After a rare burst. Old cycles could lie there for days, and glibc keeps what has been freed."""
     import ctypes
@@ -20,20 +25,8 @@ def release_memory() -> None:
 
 
 @contextlib.contextmanager
-def long_lived() -> Iterator[None]:
-    """For building much that stays. The collector would scan it again and again, and find nothing."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()  # With the next line, this moves it all to the oldest generation unscanned.
-        gc.unfreeze()
-        gc.enable()
-
-
-@contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """For making much that holds no cycles. Looking for some takes a third of a topology's expansion."""
+    """For making much that holds no cycles. The collector would scan it again and again, and find nothing."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -41,3 +34,9 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def promote_survivors() -> None:
+    """Moves all that exists to the oldest generation, unscanned."""
+    gc.freeze()
+    gc.unfreeze()

@@ -42,6 +42,11 @@ def peer_uid(connection: socket.socket) -> int:
     return int(_PEER.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))[1])
 
 
+def has_own_user(connection: socket.socket) -> bool:
+    """Whether the far end runs as this process's user."""
+    return peer_uid(connection) == os.geteuid()
+
+
 def peer_pid(connection: socket.socket) -> int:
     return int(_PEER.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))[0])
 
@@ -55,7 +60,7 @@ def connect_to_keeper(token: str) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.connect(rank_address(token))
-        if peer_uid(connection) != os.geteuid():  # Once a keeper is gone, anyone may listen at its address.
+        if not has_own_user(connection):  # Once a keeper is gone, anyone may listen at its address.
             raise PermissionError(errno.EACCES, "another user listens at the keeper's address")
     except OSError:
         connection.close()
