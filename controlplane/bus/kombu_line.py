@@ -16,7 +16,6 @@ from kombu.transport import pyamqp
 from controlplane.bus.address import BrokerAddress
 from controlplane.bus.bounce import bounces, by_key
 from controlplane.bus.line import ALARM, LineDown, readable
-from controlplane.bus.replies import valid_replies
 from controlplane.bus.rotation import CONNECT_SECONDS, Rotation
 from controlplane.errors import Refused
 from controlplane_schemas import routes, wire
@@ -140,6 +139,8 @@ class KombuLine:
         return True
 
     def _on_message(self, message: Any) -> None:
+        from controlplane.bus.replies import valid_replies  # The cluster works on the request while this loads.
+
         body = bytes(message.body or b"")  # py-amqp gives an empty body as a str.
         self._replies += valid_replies(message.properties.get("user_id"), body)
 

@@ -3,7 +3,8 @@
 import os
 
 from controlplane import settings
-from controlplane.cli.parsing import Parser, client_for
+from controlplane.cli.asking import client_for
+from controlplane.cli.parsing import Parser
 from controlplane.cli.terminal import say
 from controlplane.client import embedded
 

@@ -3,7 +3,8 @@
 import sys
 from typing import Any
 
-from controlplane.cli.parsing import Parser, client_for, count
+from controlplane.cli.asking import client_for
+from controlplane.cli.parsing import Parser, count
 from controlplane.cli.terminal import clock, print_json, print_json_list, print_table, size, tally
 from controlplane.client.results import ClusterEvent, Node
 from controlplane_schemas.limits import MAX_INTEGER

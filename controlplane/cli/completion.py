@@ -12,8 +12,9 @@ import argcomplete
 from argcomplete.completers import FilesCompleter
 from argcomplete.lexers import split_line
 
+from controlplane.cli.asking import onlooker_for
 from controlplane.cli.main import COMMANDS, run_command
-from controlplane.cli.parsing import HelpShown, Parser, onlooker_for
+from controlplane.cli.parsing import HelpShown, Parser
 from controlplane.client.client import Client
 from controlplane.errors import ControlPlaneError
 

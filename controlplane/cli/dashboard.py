@@ -2,7 +2,8 @@
 
 from importlib.util import find_spec
 
-from controlplane.cli.parsing import Parser, checked, client_for, onlooker_for
+from controlplane.cli.asking import client_for, onlooker_for
+from controlplane.cli.parsing import Parser, checked
 from controlplane.cli.terminal import say
 from controlplane.endpoints import LOOPBACK, Endpoint, parse_endpoint
 from controlplane.errors import ControlPlaneError

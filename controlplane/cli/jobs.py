@@ -7,8 +7,9 @@ import time
 from collections.abc import Iterator
 from typing import Any, get_args, get_type_hints
 
+from controlplane.cli.asking import ask_for_each, client_for
 from controlplane.cli.attach import outcome
-from controlplane.cli.parsing import Parser, ask_for_each, checked, client_for, short_text
+from controlplane.cli.parsing import Parser, checked, short_text
 from controlplane.cli.terminal import duration, is_capable, print_json, print_json_list, print_table, say, tally
 from controlplane.cli.waiting import wait_with_progress
 from controlplane.client.client import Client, target

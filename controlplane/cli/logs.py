@@ -1,7 +1,8 @@
 """`logs`."""
 
+from controlplane.cli.asking import client_for
 from controlplane.cli.job_flags import LABEL
-from controlplane.cli.parsing import Parser, checked, client_for
+from controlplane.cli.parsing import Parser, checked
 from controlplane.cli.terminal import say
 from controlplane.cli.viewer import Viewer
 from controlplane.client.client import Client

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from controlplane.cli.terminal import say
 from controlplane.errors import ControlPlaneError, UsageError
-from controlplane_agents.runtime.heap import keep_large_blocks
+from controlplane_agents.runtime.heap import collector_paused, tune_heap
 
 COMMANDS = {
     "run": ("launch", "run a job, and stream its output back"),
@@ -68,10 +68,9 @@ def _unknown(name: str) -> UsageError:
 
 
 def run_command(name: str, words: list[str]) -> int:
-    gc.disable()  # Imports make no garbage, only objects to be scanned.
-    module = importlib.import_module(f"controlplane.cli.{COMMANDS[name][0]}")
-    gc.freeze()
-    gc.enable()
+    with collector_paused():
+        module = importlib.import_module(f"controlplane.cli.{COMMANDS[name][0]}")
+        gc.freeze()
     return int(getattr(module, name.replace("-", "_"))(words))
 
 
@@ -111,7 +110,7 @@ def main() -> NoReturn:
         if not os.path.lexists(f"/proc/self/fd/{descriptor}"):
             os.open(os.devnull, os.O_RDWR)
     sys.stdout = open(1, "w", encoding=getattr(sys.stdout, "encoding", None), errors="backslashreplace")  # noqa: SIM115
-    keep_large_blocks()
+    tune_heap()
     try:
         code = _dispatch(sys.argv[1:])
         sys.stdout.flush()

@@ -1,6 +1,7 @@
 """`drain`, `resume`, `reservation` and `log-level`."""
 
-from controlplane.cli.parsing import Parser, ask_for_each, checked, client_for, count, short_text
+from controlplane.cli.asking import ask_for_each, client_for
+from controlplane.cli.parsing import Parser, checked, count, short_text
 from controlplane.cli.terminal import clock, print_json_list, print_table
 from controlplane.client.results import Reservation
 from controlplane_schemas.limits import MAX_NODES

@@ -4,13 +4,10 @@ import argparse
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
-from controlplane import settings
-from controlplane.cli.terminal import say, screen_size
-from controlplane.client.client import Client
-from controlplane.client.connecting import as_onlooker
-from controlplane.errors import Refused, UsageError
+from controlplane.cli.terminal import screen_size
+from controlplane.errors import UsageError
 from controlplane_schemas.limits import MAX_NAME_LENGTH
 from controlplane_schemas.spelling import did_you_mean
 from controlplane_schemas.units import whole_number
@@ -117,24 +114,3 @@ def short_text(text: str) -> str:
     if not 0 < len(text) <= MAX_NAME_LENGTH:
         raise argparse.ArgumentTypeError(f"it must have 1 to {MAX_NAME_LENGTH} characters")
     return text
-
-
-def client_for(options: argparse.Namespace) -> Client:
-    return Client(options.broker, notify=say)
-
-
-def onlooker_for(broker: str | None, patience: float | None = None) -> Client:
-    return Client(as_onlooker(settings.load(broker)).broker, patience=patience)
-
-
-def ask_for_each(options: argparse.Namespace, requests: list[dict[str, Any]], harmless: str = "") -> int:
-    """One refusal does not keep the others from being tried. A `harmless` one says that things are as wanted."""
-    code = 0
-    with client_for(options) as client:
-        for call in client.session.complete(requests):
-            try:
-                call.result()
-            except Refused as refusal:
-                say(str(refusal))
-                code = code or int(refusal.code != harmless)
-    return code

@@ -6,8 +6,9 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from controlplane.cli.asking import client_for
 from controlplane.cli.jobs import elapsed, job_json
-from controlplane.cli.parsing import Parser, client_for
+from controlplane.cli.parsing import Parser
 from controlplane.cli.terminal import clock, duration, print_json, print_table, size, tally
 from controlplane.client.results import JobDetail, JobStep, Task
 from controlplane_agents.steps.hostlists import nodelist

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from controlplane.cli import progress
+from controlplane.cli.asking import client_for, onlooker_for
 from controlplane.cli.logs import print_output
-from controlplane.cli.parsing import Parser, checked, choose_action, client_for, onlooker_for
+from controlplane.cli.parsing import Parser, checked, choose_action
 from controlplane.cli.terminal import print_json, print_json_list, print_table, say, tally
 from controlplane.client.client import Client
 from controlplane.client.topologies import OperationFailed, Topologies, TopologyInfo, TopologyState, UpdatePlan

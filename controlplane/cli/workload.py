@@ -10,7 +10,8 @@ import signal
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from controlplane.cli.parsing import Parser, checked, choose_action, client_for, count
+from controlplane.cli.asking import client_for
+from controlplane.cli.parsing import Parser, checked, choose_action, count
 from controlplane.cli.policy_flags import parse_classes
 from controlplane.cli.progress import counting
 from controlplane.cli.terminal import print_json, print_json_list, say, tally
@@ -28,6 +29,7 @@ from controlplane.workloads.platform import Platform, parse_bandwidth, parse_flo
 from controlplane.workloads.replaying import replay
 from controlplane.workloads.results import Results, Summary
 from controlplane.workloads.simulation import simulate
+from controlplane_agents.runtime.heap import collector_paused
 from controlplane_schemas.names import printable
 from controlplane_schemas.units import one_of, parse_moment, parse_time, whole_number
 
@@ -77,10 +79,9 @@ def _prepare(flags: argparse.Namespace) -> tuple[Workloads, Platform]:
 
 
 def _load(files: list[str]) -> Workloads:
-    gc.disable()  # Jobs make no cycles, and there may be millions to scan.
-    workloads = load_workloads(*files)
-    gc.freeze()
-    gc.enable()
+    with collector_paused():
+        workloads = load_workloads(*files)
+        gc.freeze()
     return workloads
 
 

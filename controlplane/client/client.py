@@ -28,9 +28,9 @@ from controlplane.client.results import (
 )
 from controlplane.client.sender import InputSender
 from controlplane.client.session import FOREVER, Session
-from controlplane.client.spec import Command, JobOptions, Origin, StrPath, check_options, submission
+from controlplane.client.spec import Command, JobOptions, Origin, StrPath, check_options, submission, submissions
 from controlplane.client.waiting import wait_for
-from controlplane.errors import ControlPlaneError, UsageError
+from controlplane.errors import ControlPlaneError, Refused, UsageError
 from controlplane_agents.runtime.lines import Lines
 from controlplane_schemas.units import parse_job_id, parse_nodelist, parse_signal, parse_time
 
@@ -41,6 +41,7 @@ JobId = int | str
 """42, or "42_7" for one element of an array."""
 
 _CANCEL_SECONDS = 5.0
+_BATCHES_AT_ONCE = 3
 _FIRST_PAGE = 200
 """Jobs. It is short so that it comes soon."""
 
@@ -130,15 +131,16 @@ class Client:
 
     def submit_many(self, commands: Iterable[Command], **options: Unpack[JobOptions]) -> list[int]:
         """One job for each command, many at a time. After an error, its `submitted` lists the ids that were given."""
-        origin = Origin(self.settings)
-        requests = [submission(command, options, origin) for command in commands]
+        requests = submissions(commands, options, Origin(self.settings))
         ids: list[int] = []
         errors: list[ControlPlaneError] = []
-        for call in self.session.complete(request for request in requests if not errors):
+        for call in self.session.complete((each for each in requests if not errors), at_once=_BATCHES_AT_ONCE):
             if call.error:
                 errors.append(call.error)
-            else:
-                ids.append(call.result()["job"])
+                continue
+            ids += (job for job in call.result()["jobs"] if job is not None)
+            if refusal := call.result().get("refusal"):
+                errors.append(Refused(refusal["code"], refusal["message"]))
         if errors:
             errors[0].submitted = ids
             raise errors[0]

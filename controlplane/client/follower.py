@@ -13,6 +13,8 @@ from controlplane_schemas.frames import STDOUT, split_frames
 from controlplane_schemas.limits import MAX_CHUNK_BYTES
 
 _READS_AT_ONCE = 32
+_FEW_READERS = 4
+"""More than these keep the line busy without reading ahead."""
 _LOST_NODE_SECONDS = 1.0
 _LAST_READ_SECONDS = 0.25
 _PATIENCE_AFTER_END = 10
@@ -30,6 +32,10 @@ class _Reader:
         self.ended = False
         self.end: int | None = None
         self.call: Call | None = None
+        self.ahead: Call | None = None
+        """For the chunk after the one in `call`, which can then be on its way at the same time."""
+        self.written = 0
+        """How far the spool is known to reach."""
         self.partial_frame = b""
         self.resting = False
         """The node has refused. Ask again only once the allocation has ended."""
@@ -95,7 +101,7 @@ class Follower:
             del self._backlog[key]
         for reader in itertools.islice(self._backlog.values(), 1, _READS_AT_ONCE):
             if has_room and reader.call is None and reader.node not in self._silent_nodes:
-                self._ask(reader, MAX_CHUNK_BYTES)
+                reader.call = self._ask(reader, reader.offset, MAX_CHUNK_BYTES)
 
     def _take_location(self, located: dict[str, Any]) -> None:
         self.job, self.files = build(Job, located["job"]), located["files"]
@@ -129,6 +135,8 @@ class Follower:
                 (self._live if self.follows and not ended else self._backlog)[key] = reader
                 self._unread.setdefault(reader.element, []).append(reader)
             reader.ended, reader.end = ended, end
+            if ended:
+                self._drop_ahead(reader)  # It would wait for ever.
             if ended and reader.call and not reader.call.done:
                 if end is None:
                     self._hang_up(reader)
@@ -159,15 +167,19 @@ class Follower:
 
     def _step(self, reader: _Reader, output: list[Output], has_room: bool) -> bool:
         """Take the reader's reply if it has one, and ask for more. True once it has nothing more to give."""
-        call, waits = reader.call, self.follows and not reader.ended
-        if call and call.done:
+        waits = self.follows and not reader.ended
+        while (call := reader.call) and call.done:
             reader.call = None
             if call.error is None:
                 got_some = self._take_chunk(reader, call.result(), output)
                 if not got_some and call.request["limit"] and not call.request["hold"]:
                     return self._end_early(reader)
+                if reader.ahead and reader.ahead.request["offset"] == reader.offset:
+                    reader.call, reader.ahead = reader.ahead, None
+                self._drop_ahead(reader)  # A chunk falls short at the end of a segment.
             elif waits and isinstance(call.error, Refused) and call.error.code == "unserved":
                 reader.resting = True
+                self._drop_ahead(reader)
             else:
                 self._note_gap(reader, call.error)
                 return True
@@ -177,29 +189,38 @@ class Follower:
             self._hang_up(reader)
         # An empty read tells the node that the attached client is slow, but still there.
         if reader.call is None and not (waits and reader.resting) and (has_room or (self._attached and waits)):
-            self._ask(reader, MAX_CHUNK_BYTES if has_room else 0)
+            reader.call = self._ask(reader, reader.offset, MAX_CHUNK_BYTES if has_room else 0)
+        has_more = (reader.end or reader.written) > reader.offset + MAX_CHUNK_BYTES
+        if has_more and has_room and reader.call and not reader.ahead and len(self._live) <= _FEW_READERS:
+            reader.ahead = self._ask(reader, reader.offset + MAX_CHUNK_BYTES, MAX_CHUNK_BYTES)
         return False
 
-    def _ask(self, reader: _Reader, limit: int) -> None:
+    def _ask(self, reader: _Reader, offset: int, limit: int) -> Call:
         assert self.job
-        limit = limit if reader.end is None else min(limit, reader.end - reader.offset)
+        limit = limit if reader.end is None else min(limit, reader.end - offset)
         request = {"type": "output.read", "node": reader.node, "owner": self.job.owner, "allocation": reader.allocation}
         how = {"hold": self.follows and not reader.ended, "paces": self._attached}
-        reader.call = self._session.start(
-            {**request, **how, "offset": reader.offset, "limit": limit}, self._patience(reader), self.follows
+        return self._session.start(
+            {**request, **how, "offset": offset, "limit": limit}, self._patience(reader), self.follows
         )
 
     def _hang_up(self, reader: _Reader) -> None:
         if reader.call:
             self._session.drop(reader.call)
             reader.call = None
+        self._drop_ahead(reader)
+
+    def _drop_ahead(self, reader: _Reader) -> None:
+        if reader.ahead:
+            self._session.drop(reader.ahead)
+            reader.ahead = None
 
     def _take_chunk(self, reader: _Reader, chunk: dict[str, Any], output: list[Output]) -> bool:
         if chunk["skipped"]:
             reader.partial_frame = b""
             self._session.notify(f"some output on {reader.node} went to `cplane run`, and was not kept")
         frames, reader.partial_frame = split_frames(reader.partial_frame + chunk["data"])
-        reader.offset = chunk["next"]
+        reader.offset, reader.written = chunk["next"], chunk.get("end", reader.written)
         if not self.follows and reader.end is None:
             reader.end = chunk.get("end")
         output += (

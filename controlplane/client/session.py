@@ -15,6 +15,7 @@ from controlplane_schemas.timing import HOLD_SECONDS
 FOREVER = float("inf")
 _CHECK_WITH = {
     "job.submit": "cplane jobs --all",
+    "job.submit_many": "cplane jobs --all",
     "job.cancel": "cplane show",
     "job.signal": "cplane logs",
     "job.hold": "cplane show",
@@ -176,13 +177,17 @@ class Session:
             yield from (call.result() for call in calls)
 
     def complete(
-        self, requests: Iterable[dict[str, Any]], patience: float | None = None, until: float = FOREVER
+        self,
+        requests: Iterable[dict[str, Any]],
+        patience: float | None = None,
+        until: float = FOREVER,
+        at_once: int = _WINDOW,
     ) -> Generator[Call, None, None]:
         """Keep many in flight, and yield each in order once it is done. `until` is on the monotonic clock."""
         requests, window = iter(requests), deque[Call]()
         try:
             while True:
-                window.extend(self.start(each, patience) for each in itertools.islice(requests, _WINDOW - len(window)))
+                window.extend(self.start(each, patience) for each in itertools.islice(requests, at_once - len(window)))
                 if not window:
                     return
                 while not window[0].done:

@@ -132,14 +132,16 @@ def _array(array: str | range | None) -> str | None:
     return f"{min(array[0], array[-1])}-{max(array[0], array[-1])}:{abs(array.step)}"
 
 
-def check_size(value: object, what: str, besides: int = 0) -> None:
+def check_size(value: object, what: str, besides: int = 0) -> int:
+    """Its own size, if it fits in a command."""
     try:
-        size = len(to_json(value)) + besides + _ENVELOPE_BYTES
+        own = len(to_json(value))
     except (TypeError, ValueError) as fault:
         raise UsageError(f"an option has a value that cannot be sent: {fault}") from None
-    if size > limits.MAX_COMMAND_BYTES:
+    if (size := own + besides + _ENVELOPE_BYTES) > limits.MAX_COMMAND_BYTES:
         excess = f"{what} take {size:,} bytes, and the limit is {limits.MAX_COMMAND_BYTES:,}"
         raise UsageError(f"{excess}; pass large input in a file")
+    return own
 
 
 def check_options(options: JobOptions) -> None:
@@ -201,3 +203,22 @@ def submission(command: Command, options: JobOptions, origin: Origin, **extra: A
     check_size(spec, f"the {bulk}arguments and environment", origin.environment_size)
     spec["env"] = {**origin.environment, **added} if added else origin.environment
     return {"type": "job.submit", "spec": spec}
+
+
+def submissions(commands: Iterable[Command], options: JobOptions, origin: Origin) -> list[dict[str, Any]]:
+    """A job for each command. Those in one request share its copy of the environment."""
+    argvs = [*map(_argv, commands)]
+    if not argvs:
+        return []
+    model = submission(argvs[0], options, origin)["spec"]
+    environment, (first, *others) = model.pop("env"), model["programs"]
+    shared_size, requests, room = len(to_json(environment)), list[dict[str, Any]](), 0
+    for argv in argvs:
+        spec = {**model, "programs": [{**first, "argv": argv}, *others]}
+        size = check_size(spec, "the arguments and environment", shared_size) + 1
+        if size > room or len(requests[-1]["specs"]) == limits.MAX_JOBS_A_COMMAND:
+            requests.append({"type": "job.submit_many", "env": environment, "specs": []})
+            room = limits.MAX_COMMAND_BYTES - _ENVELOPE_BYTES - shared_size
+        requests[-1]["specs"].append(spec)
+        room -= size
+    return requests

@@ -21,7 +21,7 @@ from controlplane.store.sqlite import StoreError
 from controlplane_agents.runtime import log
 from controlplane_agents.runtime.connection import Fatal
 from controlplane_agents.runtime.files import try_lock
-from controlplane_agents.runtime.heap import tune_for_daemon
+from controlplane_agents.runtime.heap import tune_heap
 from controlplane_agents.runtime.sockets import listen_at
 from controlplane_schemas.bus import Connect
 
@@ -115,7 +115,7 @@ async def run_together(
 
 def run_daemon(main: Coroutine[Any, Any, None]) -> None:
     log.configure(settings.wants_colour())
-    tune_for_daemon()
+    tune_heap()
     with contextlib.suppress(ValueError):
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))

@@ -8,7 +8,7 @@ import structlog
 
 from controlplane.journal.replay import events_in, next_message
 from controlplane.journal.seat import Seat
-from controlplane.store.rows import Change, Roster
+from controlplane.store.rows import Change, Key, Roster
 from controlplane.store.sqlite import EncodedChange, Position, encoded
 from controlplane_schemas import wire
 from controlplane_schemas.bus import Bus, BusError
@@ -19,6 +19,10 @@ LAG_SECONDS = 2.0
 _PIECE_BYTES = 4 * MIB
 _NEARLY_IN_STEP = 16
 """Entries."""
+
+
+def _key_text(key: Key) -> str:
+    return wire.to_json(key) if isinstance(key[0], str) else str([*key])  # Numbers need no encoder.
 
 
 class Journal:
@@ -83,7 +87,7 @@ class Journal:
             structlog.get_logger(component="manager").info("in step", hosts=sorted(roster["members"].values()))
 
     async def _append(self, rows: list[EncodedChange]) -> Position:
-        items = (f'["{table}",{wire.to_json(key)},{row or "null"}]' for table, key, row in rows)
+        items = (f'["{table}",{_key_text(key)},{row or "null"}]' for table, key, row in rows)
         data = f"[{','.join(items)}]".encode()
         position = self.position._replace(seq=self.position.seq + 1, offset=self._next_offset)
         starts = range(0, len(data), _PIECE_BYTES)

@@ -12,9 +12,9 @@ from controlplane_schemas.events.jobs import JobSpec
 from controlplane_schemas.trust import is_admin
 
 
-def check(state: State, user: str, spec: JobSpec, environment: dict[str, str]) -> Indexes:
+def check(state: State, user: str, spec: JobSpec) -> Indexes:
     """Completes `spec` with what the policy decides."""
-    check_text(spec, environment)
+    check_text(spec)
     check_demands(spec)
     if state.policy.overcommit:
         spec["overcommit"] = True
@@ -40,16 +40,19 @@ def check(state: State, user: str, spec: JobSpec, environment: dict[str, str]) -
     return indexes
 
 
-def check_text(spec: JobSpec, environment: dict[str, str]) -> None:
+def check_text(spec: JobSpec) -> None:
     if any("\0" in "".join(program["argv"]) for program in spec["programs"]):
         raise Refusal("invalid", "an argument contains a NUL character")
     if not all(program["argv"][0] for program in spec["programs"]):
         raise Refusal("invalid", "the program's name is empty")
+    if not spec["cwd"].startswith("/"):
+        raise Refusal("invalid", "the working folder must be an absolute path")
+
+
+def check_environment(environment: dict[str, str]) -> None:
     names = "".join(environment)
     if "" in environment or "=" in names or "\0" in names or "\0" in "".join(environment.values()):
         raise Refusal("invalid", "an environment variable has an empty name, '=' in its name, or a NUL character")
-    if not spec["cwd"].startswith("/"):
-        raise Refusal("invalid", "the working folder must be an absolute path")
 
 
 def check_demands(spec: JobSpec) -> None:
@@ -65,7 +68,7 @@ def _complete_batch(spec: JobSpec, indexes: Indexes) -> None:
     batch = spec["batch"]
     if len(spec["programs"]) > 1 or not batch["script"].startswith("#!") or "\0" in batch["script"]:
         raise Refusal("invalid", "a batch job is one script, which begins with #! and has no NUL character")
-    check_text(spec, batch["variables"])
+    check_environment(batch["variables"])
     facts: dict[str, object] = {"JOB_PARTITION": spec.get("job_class", DEFAULT_CLASS)}
     if "array" in spec:
         first, last, count = indexes[0], indexes[len(indexes) - 1], len(indexes)

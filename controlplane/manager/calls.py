@@ -46,7 +46,8 @@ def _take_in(state: State, node: Node, parent: Step, number: int, request: StepR
         raise Refusal("ended", "the job is ending, so no step can start")
     if len(allocation.steps) >= limits.MAX_STEPS:
         raise Refusal("too_many", f"the job has had {limits.MAX_STEPS:,} steps, which is the limit")
-    admission.check_text(spec, request["changes"]["set"])
+    admission.check_text(spec)
+    admission.check_environment(request["changes"]["set"])
     admission.check_demands(spec)
     if parent.row["number"] or spec.get("overcommit"):  # It would wait for what its own caller holds.
         request["overlap"] = True

@@ -11,19 +11,36 @@ from controlplane.manager.targets import check_access, element_position, known_j
 from controlplane.store.rows import AllocationRow
 from controlplane_schemas import causes, limits
 from controlplane_schemas.events.fields import Cause
-from controlplane_schemas.events.jobs import Cancel, Hold, JobSpec, Rerun, Signal, Submit, Target
+from controlplane_schemas.events.jobs import Cancel, Hold, JobSpec, Rerun, Signal, Submit, SubmitMany, Submitted, Target
 from controlplane_schemas.names import job_label
 
 _SIGNALS_KEPT = 32
 
 
 def submit(state: State, user: str, command: Submit) -> int:
-    spec = command["spec"]
-    return _take_in(state, user, spec, spec.pop("env", {}))
+    return _take_new(state, user, command["spec"], {})
+
+
+def submit_many(state: State, user: str, command: SubmitMany) -> Submitted:
+    shared = command.get("env", {})
+    admission.check_environment(shared)
+    reply: Submitted = {"type": "reply.submitted", "to": command["id"], "jobs": []}
+    for spec in command["specs"]:
+        try:
+            reply["jobs"].append(_take_new(state, user, spec, shared))
+        except Refusal as refusal:
+            reply["jobs"].append(None)
+            reply.setdefault("refusal", {"code": refusal.code, "message": str(refusal)})
+    return reply
+
+
+def _take_new(state: State, user: str, spec: JobSpec, shared: dict[str, str]) -> int:
+    admission.check_environment(spec.get("env", {}))
+    return _take_in(state, user, spec, spec.pop("env", shared))
 
 
 def _take_in(state: State, user: str, spec: JobSpec, environment: dict[str, str]) -> int:
-    indexes = admission.check(state, user, spec, environment)
+    indexes = admission.check(state, user, spec)
     dependencies.check(state, spec.get("dependencies", []))
     job = admission.admit(state, user, spec, environment, indexes)
     dependencies.enrol(state, job)

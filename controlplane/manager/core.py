@@ -26,8 +26,9 @@ from controlplane_schemas.names import escape, node_account
 from controlplane_schemas.trust import speaks_for_node
 from controlplane_schemas.wire import Event, error_reply
 
-COMMANDS: dict[str, Callable[[State, str, Any], int | None]] = {
+COMMANDS: dict[str, Callable[[State, str, Any], Event | int | None]] = {
     "job.submit": commands.submit,
+    "job.submit_many": commands.submit_many,
     "job.cancel": commands.cancel,
     "job.signal": commands.send_signal,
     "job.hold": commands.hold,
@@ -44,12 +45,19 @@ COMMANDS: dict[str, Callable[[State, str, Any], int | None]] = {
     "topology.note": topologies.note,
     "controller.register": topologies.register,
 }
-_NEW_WORK = ("job.submit", "job.rerun", "topology.create")
+"""Each returns the job that it was about, if any, or a reply of its own."""
+_NEW_WORK = ("job.submit", "job.submit_many", "job.rerun", "topology.create")
 PASSING: dict[str, Callable[[State, str, Any], Event]] = {
     "component.heartbeat": components.heartbeat,
     "log.level": components.log_level,
 }
 """Commands that are safe to repeat, and so are not recorded."""
+
+
+def _as_reply(request: str, outcome: Event | int | None) -> dict[str, Any]:
+    if outcome is None or isinstance(outcome, int):
+        return {"type": "reply.accepted", "to": request, **({} if outcome is None else {"job": outcome})}
+    return dict(outcome)
 
 
 class ManagerCore:
@@ -97,8 +105,7 @@ class ManagerCore:
                 raise Refusal(
                     "disk_full", f"the manager takes no new work: {state.disk_trouble}; free some space there"
                 )
-            job = COMMANDS[event["type"]](state, user, event)
-            reply = {"type": "reply.accepted", "to": event["id"], **({} if job is None else {"job": job})}
+            reply = _as_reply(event["id"], COMMANDS[event["type"]](state, user, event))
         except Refusal as refusal:
             # Recorded too, or a copy still in flight could be applied after the user was told no.
             reply = dict(error_reply(event["id"], refusal.code, str(refusal)))

@@ -5,7 +5,7 @@ from controlplane_schemas.events.calls import Extent
 from controlplane_schemas.events.jobs import JobSpec
 from controlplane_schemas.events.nodes import Launch
 
-_MANAGERS_OWN = ("nodelist", "exclude", "lines", "dependencies", "constraint")
+_MANAGERS_OWN = ("env", "nodelist", "exclude", "lines", "dependencies", "constraint")
 _FROM_THE_JOB = ("name", "array", "reservation", "routing", "distribution", "batch")
 _NOT_SPAWNED = ("distribution", "terminal", "input")
 

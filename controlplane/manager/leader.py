@@ -34,6 +34,7 @@ _TICKS_A_CHECK = 4
 _EVENTS_A_TURN = 1000
 _SLOW_SECONDS = 1.0
 _BINDINGS = [(routes.COMMANDS, routes.MANAGER_KEY), (routes.REPORTS, "node.*")]
+_NEWS = ("reports", "leaving", "closing", "log_level")
 _QUIET_NOTICES = ("job.", "step.")
 
 
@@ -81,7 +82,8 @@ class Leader:
         if self._journal is None and event["type"] == "node.hello" and speaks_for_node(trust, account, event["node"]):
             self._election.hear(event)
         self._inbox.append(delivery)
-        self._wake.set()
+        if not (event["type"] == "node.report" and event.keys().isdisjoint(_NEWS)):  # A heartbeat can wait for a tick.
+            self._wake.set()
 
     def _hear_standby(self, delivery: Delivery) -> None:
         event = delivery.event
@@ -179,8 +181,10 @@ class Leader:
 
         while self._interventions:
             self._interventions.pop(0)(core.state)
-        for _ in range(min(len(self._inbox), _EVENTS_A_TURN)):
+        room = _EVENTS_A_TURN
+        while self._inbox and room > 0:
             event, account, acting_for, reply_key = delivery = self._inbox.popleft()
+            room -= len(event["specs"]) if "specs" in event else 1
             if event["type"] == "node.request":
                 if relayed := relay.unwrap(core.state, account, event):
                     replies += [Send(refusal, relayed.key) for refusal in relayed.refusals]

@@ -190,6 +190,9 @@ class Node:
     steps: dict[int, Step] = field(default_factory=dict)
     """By launch: every step that has a part here and has not ended."""
     session: str | None = None
+    keeps_env: bool = False
+    environment: str | None = None
+    """The digest of the one that it has kept from this session."""
     orders_sent: int = 0
     reports_taken: int = 0
     silence: float = 0.0

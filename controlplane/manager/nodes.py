@@ -49,7 +49,7 @@ def take_hello(state: State, hello: Hello) -> None:
         }
     )
     node.session, node.reports_taken, node.silence, node.lag = hello["session"], 0, 0.0, 0.0
-    node.clock, node.closing = hello.get("clock"), hello.get("closing")
+    node.clock, node.closing, node.keeps_env = hello.get("clock"), hello.get("closing"), hello.get("keeps_env", False)
     if node.row != before or node.row["state"] != "up":
         _set_state(state, node, "up", "node.boot" if booted else "node.up")
     state.tell_scheduler(node)

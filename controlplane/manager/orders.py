@@ -66,6 +66,7 @@ class OrderBook:
     def restart(self, node: Node) -> None:
         self._unsent.pop(node, None)
         node.orders_sent = node.applied = 0
+        node.environment = None
 
     def tell(self, key: str, kind: str, **fields: Any) -> None:
         self._direct.append(Send({"type": kind, **self.stamp, **fields}, key))
@@ -115,7 +116,9 @@ class OrderBook:
             members = [step for _, step in group]
             job = members[0].allocation.job
             spec = spec_for(members[0], node.name, self._margin_percent)
-            spec["env"] = self._environment_of(job)
+            if node.environment != job.environment:
+                spec["env"] = self._environment_of(job)
+                node.environment = job.environment if node.keeps_env else None
             launches = [launch_for(step, node.name, self._margin_percent) for step in members]
             for step, launch in zip(members, launches, strict=True):
                 if directive := directive_for(step):

@@ -48,7 +48,7 @@ def _allowed(request: dict[str, Any]) -> dict[str, Any]:
         raise InvalidEvent(
             "forbidden", "inside a job, this needs a connection of its own; name the cluster with --broker"
         )
-    if request["type"] == "job.submit" and request["spec"].get("attached"):
+    if any(spec.get("attached") for spec in request.get("specs") or [request.get("spec", {})]):
         raise InvalidEvent("forbidden", "inside a job, start a step with `cplane run`, or submit a job and wait for it")
     return request
 

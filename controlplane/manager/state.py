@@ -68,6 +68,8 @@ class State:
         """The allocations in which a call that waits may fit now."""
         self._environments: dict[str, dict[str, str]] = {}
         self._environment_users: Counter[str] = Counter()
+        self._digested: tuple[dict[str, str], str] | None = None
+        """The latest, since the jobs of one command share theirs."""
         self._recover()
 
     def _recover(self) -> None:
@@ -156,7 +158,9 @@ class State:
         return self.ledger.pending("topologies", (name,)) or self.history.topology(name)
 
     def keep_environment(self, environment: dict[str, str]) -> str:
-        digest = hashlib.sha256(to_json(environment).encode()).hexdigest()[:32]
+        if self._digested is None or self._digested[0] is not environment:
+            self._digested = (environment, hashlib.sha256(to_json(environment).encode()).hexdigest()[:32])
+        digest = self._digested[1]
         if digest not in self._environments:
             self._environments[digest] = environment
             if self.history.environment(digest) is None:

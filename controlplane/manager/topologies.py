@@ -100,7 +100,8 @@ def create(state: State, user: str, command: Create) -> int:
         remedy = "end that with `cplane topo down`, or choose another with --name"
         raise Refusal("name_taken", f"{taken['owner']} has a topology named {name} up; {remedy}")
     spec: JobSpec = {"programs": [{"argv": ["topology", name], "tasks": 1}], "cwd": command["cwd"], "name": name}
-    admission.check_text(spec, command["env"])
+    admission.check_text(spec)
+    admission.check_environment(command["env"])
     overcommit = command["overcommit"] or state.policy.overcommit
     empty: TopologyLayout = {
         "design": command["design"],

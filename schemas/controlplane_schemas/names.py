@@ -1,5 +1,7 @@
 """How nodes, accounts and jobs are named."""
 
+from functools import lru_cache
+
 NODE_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 NODE_NAME_RULE = "must be 1 to 64 letters, digits, '.', '_' or '-', and start with a letter or digit"
 
@@ -13,6 +15,7 @@ _NODE_ACCOUNT_PREFIX = "node."
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-")
 
 
+@lru_cache(1024)
 def escape(name: str) -> str:
     """Make `name` one literal word of a routing key or a path: no dot, wildcard or slash survives."""
     return "".join(chr(byte) if byte in _PLAIN else f"%{byte:02X}" for byte in name.encode(errors="surrogatepass"))

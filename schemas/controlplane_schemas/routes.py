@@ -68,7 +68,7 @@ def _by_node(event: Mapping[str, Any]) -> str:
 
 _GROUPS = {
     Route(COMMANDS, ("user",), lambda _: MANAGER_KEY): """
-        job.submit job.cancel job.signal job.wait job.show job.list output.locate
+        job.submit job.submit_many job.cancel job.signal job.wait job.show job.list output.locate
         node.list node.remove cluster.status events.read topology.create topology.get topology.list
         job.hold job.release job.rerun node.drain node.resume log.level
         reservation.create reservation.delete reservation.list store.read workload.add workload.poll history.read""",
@@ -82,9 +82,9 @@ _GROUPS = {
     Route(REPLIES, ("controller",), None): "reply.state reply.plan reply.properties reply.changes",
     Route(COMMANDS, ("user",), _by_node): "output.read input.write",
     Route(REPLIES, ("manager",), None): """
-        reply.accepted reply.job reply.detail reply.jobs reply.located reply.nodes reply.status reply.events
-        reply.topology reply.topologies reply.reservations reply.log_level reply.progress reply.store
-        reply.added reply.addition reply.history""",
+        reply.accepted reply.submitted reply.job reply.detail reply.jobs reply.located reply.nodes reply.status
+        reply.events reply.topology reply.topologies reply.reservations reply.log_level reply.progress
+        reply.store reply.added reply.addition reply.history""",
     Route(REPLIES, ("node",), None): """
         reply.output reply.written device.status device.state_change device.done device.counts device.properties""",
     Route(REPLIES, ("manager", "node", "controller"), None): "reply.error",

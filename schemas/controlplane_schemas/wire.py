@@ -33,9 +33,16 @@ def error_reply(request_id: str | None, code: str, message: str) -> Event:
     return {"type": "reply.error", "to": request_id, "code": code, "message": message}
 
 
+def _opening(header: Mapping[str, object]) -> str:
+    return to_json({"v": VERSION, **header})[:-1] + ',"events":['
+
+
+_PLAIN_OPENING = _opening({})
+
+
 def encode(events: Iterable[Event], **header: str | list[str]) -> Iterator[bytes]:
     """Pack events in order into as few messages as the batch size allows."""
-    opening = to_json({"v": VERSION, **header})[:-1] + ',"events":['
+    opening = _opening(header) if header else _PLAIN_OPENING
     texts: list[str] = []
     blobs: list[bytes] = []
     size = 0

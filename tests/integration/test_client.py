@@ -45,6 +45,31 @@ def test_a_refusal_among_many_names_the_jobs_that_were_accepted(cluster):
     assert len(cluster.client.wait_many(raised.value.submitted)) == 2
 
 
+def test_many_large_jobs_are_cut_into_commands_that_fit(cluster):
+    env = {f"V{number}": "v" * 50_000 for number in range(10)}
+    commands = [["sh", "-c", 'echo "$0 ${#V9} ${#1}"', str(number), "w" * 100_000] for number in range(60)]
+    ids = cluster.client.submit_many(commands, env=env)
+    assert {job.state for job in cluster.client.wait_many(ids)} == {"completed"}
+    assert [cluster.logs(job) for job in ids[::20]] == [f"{number} 50000 100000\n" for number in (0, 20, 40)]
+    with pytest.raises(controlplane.UsageError, match="the limit is"):
+        cluster.client.submit_many([["true"], ["true", "w" * 3_000_000]], env=env)
+    assert cluster.client.submit_many([]) == []
+
+
+def test_jobs_that_follow_each_other_keep_their_own_environments(cluster):
+    values = "aababbca"
+    ids = [cluster.client.submit(["printenv", "WHOSE"], env={"WHOSE": value}) for value in values]
+    cluster.client.wait_many(ids)
+    assert [cluster.logs(job) for job in ids] == [f"{value}\n" for value in values]
+
+
+def test_output_of_several_segments_is_read_whole_and_in_order(cluster):
+    expected = "".join(f"{number}\n" for number in range(1, 5_000_001)).encode()
+    job = cluster.client.submit(["seq", "5000000"])
+    assert b"".join(each.data for each in cluster.client.logs(job, follow=True)) == expected
+    assert b"".join(each.data for each in cluster.client.logs(job)) == expected
+
+
 def test_wait_can_time_out_and_the_job_goes_on(cluster):
     job = cluster.client.submit(["sleep", "999"])
     with pytest.raises(TimeoutError):

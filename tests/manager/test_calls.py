@@ -132,3 +132,11 @@ def test_partitions_exclusions_and_ranges_choose_the_nodes(cluster, n1, options,
 def test_a_partition_must_exist_and_be_open_to_the_user(cluster, n1):
     codes = [cluster.command("job.submit", spec=job_spec(partition=[name]))["code"] for name in ("debug", "urgent")]
     assert codes == ["unknown_partition", "forbidden"]
+
+
+def test_a_call_cannot_put_an_environment_in_place_of_the_one_that_its_node_keeps(cluster):
+    cluster.add_node("n1", 4, keeps_env=True)
+    script = Script(cluster, 2, env={"A": "the job's"})
+    script.call(env={"A": "for whichever job comes next"})
+    ((_, launch),) = script.parts(1)
+    assert "env" not in launch["spec"]

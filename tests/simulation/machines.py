@@ -26,6 +26,11 @@ from simulation.virtual import Process
 ACCOUNT, USER = "head", "alice"
 
 
+def environment_of(job_name):
+    """Some jobs share one, so that it is not always sent."""
+    return {"KIND": str(sum(job_name.encode()) % 3)}
+
+
 class Machine:
     """Its supervisor starts the daemon again after a while."""
 
@@ -101,7 +106,10 @@ class Keeper:
         directives = list(event.get("directives", ()))
         for launch in event.get("work", {"launches": ()})["launches"]:
             if launch["id"] not in self.launches and launch["id"] not in self.reports:
-                self.launches[launch["id"]] = {**launch, "name": event["work"]["spec"]["name"]}
+                spec = event["work"]["spec"]
+                self.launches[launch["id"]] = {**launch, "name": spec["name"]}
+                if spec["env"] != environment_of(spec["name"]):
+                    self._world.fail(f"{spec['name']} got the environment of another job")
                 if "lifeline" in launch:
                     self._lifelines.add(launch["id"], launch["lifeline"])
             directives += [launch["directive"]] if "directive" in launch else []

@@ -11,7 +11,7 @@ from unittest import mock
 
 from controlplane.manager.policy import Policy
 from simulation.broker import NOTICED_AFTER, FaultyBroker
-from simulation.machines import ACCOUNT, USER, Head, Node, User
+from simulation.machines import ACCOUNT, USER, Head, Node, User, environment_of
 from simulation.promises import Promises
 from simulation.virtual import VirtualLoop, current_machine
 
@@ -118,6 +118,7 @@ class World:
         options = rng.choice([{}, {}, {"array": "1-6"}, {"nodes": 2}, {"job_class": "background"}])
         options = {**options, **rng.choice([{}, {"retries": 1}])}
         spec = {"programs": [{"argv": ["work"], "tasks": options.get("nodes", 1)}], "cwd": "/", "name": name, **options}
+        spec["env"] = environment_of(name)
         self._specs[name] = spec
         await asyncio.sleep(rng.uniform(0.2, _STORM_SECONDS))
         while (reply := await self.user.ask({"type": "job.submit", "spec": spec})).get("code") == "too_wide":
@@ -223,7 +224,7 @@ def simulate(seed, story=None, validate=False):
             **_SLOWER_POLLS,
             "os.urandom": world.rng.randbytes,
             "random.uniform": world.rng.uniform,
-            "controlplane.manager.leader.long_lived": contextlib.nullcontext,
+            "controlplane.manager.leader.promote_survivors": lambda: None,
             "controlplane_agents.runtime.heap.release_memory": lambda: None,
             "structlog.get_logger": lambda **_: _Log(world),
         }

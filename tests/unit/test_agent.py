@@ -63,7 +63,9 @@ class Node:
 
     def order(self, seq, launch, owner="alice", **fields):
         launches = [{"id": launch, "allocation": launch, "slot": launch, "nodes": ["n1"], "counts": [1]}]
-        self.tell("node.orders", seq=seq, work={"job": 1, "owner": owner, "spec": SPEC, "launches": launches}, **fields)
+        self.tell(
+            "node.orders", seq=seq, work={"job": 1, "owner": owner, "spec": dict(SPEC), "launches": launches}, **fields
+        )
 
 
 def test_a_repeated_order_or_launch_starts_nothing_twice():

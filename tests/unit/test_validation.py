@@ -62,6 +62,11 @@ def test_unknown_fields_are_dropped_at_every_depth():
         ({"time_limit": float("nan")}, "time_limit"),
         ({"time_limit": 10**400}, "time_limit"),
         ({"time_limit": -1}, "time_limit"),
+        ({"time_limit": -0.5}, "time_limit"),
+        ({"time_limit": None}, "time_limit"),
+        ({"time_limit": float("inf")}, "time_limit"),
+        ({"memory_limit": None}, "memory_limit"),
+        ({"memory_limit": {"mib": 2**53 + 1, "per": "node"}}, "memory_limit.mib"),
         ({"distribution": "plane"}, "distribution"),
     ],
 )

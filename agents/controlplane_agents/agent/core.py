@@ -68,6 +68,7 @@ class AgentCore:
         self._early = EarlyTraffic(self._pass_traffic)
         self._pulse_due = 0.0
         self._reservation: Reserved | None = None
+        self._environment: dict[str, str] = {}
 
     def connect(self) -> None:
         """Call once the keepers have all been heard, and again on each new connection."""
@@ -103,6 +104,7 @@ class AgentCore:
                 "memory_mib": hardware.memory_mib,
                 "gpus": len(hardware.gpus),
                 "labels": list(hardware.labels),
+                "keeps_env": True,
                 "held": list(holdings.owners),
                 "reports": list(holdings.reports.values()),
             }
@@ -181,6 +183,8 @@ class AgentCore:
                 self._start_session()
             case "node.orders" if event["seq"] == self._applied + 1:
                 self._applied += 1
+                if "work" in event:
+                    self._environment = event["work"]["spec"].setdefault("env", self._environment)
                 self._heard = event.get("heard")
                 self._pulse()
                 self._take_orders(event)

@@ -43,6 +43,9 @@ class _Handle:
         self.link: Link | None = None
         """Set once the keeper has said hello."""
         self.greeted = False
+        self.keeps_env = False
+        self.environment: dict[str, str] | None = None
+        """The one that the keeper has kept from this link."""
         self.waiting: list[tuple[Event, dict[str, Any]]] = []
         self.heard = asyncio.Event()
         self.pinged = asyncio.Event()
@@ -50,6 +53,16 @@ class _Handle:
         self.orphaned: list[int] = []
         """Launches that were with a keeper when its link broke."""
         self.task: asyncio.Task[None]
+
+    def without_repeats(self, event: Event) -> Event:
+        if not (self.keeps_env and "work" in event):
+            return event
+        spec = event["work"]["spec"].copy()
+        if spec["env"] is not self.environment:
+            self.environment = spec["env"]
+            return event
+        del spec["env"]
+        return {**event, "work": {**event["work"], "spec": spec}}
 
 
 class Keepers:
@@ -103,7 +116,7 @@ class Keepers:
         elif header:
             handle.link.relay(event, **header)
         else:
-            handle.link.send(event)
+            handle.link.send(handle.without_repeats(event))
 
     def _handle(self, owner: str) -> _Handle:
         if owner not in self._handles:
@@ -185,6 +198,7 @@ class Keepers:
 
     def _greet(self, owner: str, handle: _Handle, link: Link, hello: Any) -> None:
         handle.link, waiting, handle.waiting = link, handle.waiting, []
+        handle.keeps_env, handle.environment = hello.get("keeps_env", False), None
         hardware = self._spec.hardware
         settings = {"pin_to": list(hardware.pin_to), "gpus": list(hardware.gpus), "cgroup": self._branch_for(owner)}
         link.send({"type": "keeper.orders", "settings": settings})

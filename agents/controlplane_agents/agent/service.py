@@ -43,6 +43,8 @@ class Agent:
         self._loop = asyncio.get_running_loop()
         self._stopping = asyncio.Event()
         self._port: Port | None = None
+        self._users: dict[str, pwd.struct_passwd | None] = {}
+        """Until the next tick: a look-up may have to ask a directory server."""
         self._flush_due = False
         self._draining: asyncio.Task[None] | None = None
         self._last_read = float("-inf")
@@ -96,6 +98,7 @@ class Agent:
         while True:
             self.core.tick(self._loop.time())
             self._keepers.tick()
+            self._users.clear()
             await asyncio.sleep(_TICK_SECONDS)
 
     async def _serve(self, bus: Bus) -> None:
@@ -153,7 +156,9 @@ class Agent:
             self._port.flush()
 
     def _user_of(self, owner: str) -> pwd.struct_passwd | None:
-        return self._run_as.unix_user(owner, self._account)
+        if owner not in self._users:
+            self._users[owner] = self._run_as.unix_user(owner, self._account)
+        return self._users[owner]
 
     def publish(self, event: Event, *keys: str) -> None:
         if self._port:

@@ -15,7 +15,7 @@ import sys
 
 from controlplane_agents.keeper.estate import Estate
 from controlplane_agents.keeper.keeper import Keeper
-from controlplane_agents.runtime.heap import tune_for_daemon
+from controlplane_agents.runtime.heap import tune_heap
 
 _MOST_FILES = 65536
 
@@ -50,7 +50,7 @@ async def _serve(node: str, listener: socket.socket) -> None:
 def main(node: str, folder: str, listener: str, user: str | None = None) -> None:
     os.chdir(folder)
     _prepare_inheritance()
-    tune_for_daemon()
+    tune_heap()
     if user:
         _become(user)
     fcntl.flock(os.open("lock", os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX)

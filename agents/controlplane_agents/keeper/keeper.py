@@ -76,6 +76,7 @@ class Keeper:
         self._lifelines = Lifelines(node, self._cut_off)
         self._task_sockets = TaskSockets(self)
         self._link: Link | None = None
+        self._environment: dict[str, str] = {}
         self._parts: dict[int, AnyPart] = {}
         self._slots: dict[int, list[AnyPart]] = {}
         """The parts that have not ended, in the order in which they run."""
@@ -93,9 +94,8 @@ class Keeper:
             _, link = await self._loop.create_unix_connection(lambda: Link(self._receive), sock=connection)
             self._link = link
             held = [*self._estate.reports, *self._parts]
-            link.send(
-                {"type": "keeper.hello", "held": held, "reports": self._reports(), "crashed": self._estate.crashed}
-            )
+            inventory = {"held": held, "reports": self._reports(), "crashed": self._estate.crashed}
+            link.send({"type": "keeper.hello", **inventory, "keeps_env": True})
             await link.closed.wait()
             self._link = None
         listener.close()
@@ -212,6 +212,7 @@ class Keeper:
         directives = list(orders.get("directives", ()))
         slots = set()
         if work := orders.get("work"):
+            self._environment = work["spec"].setdefault("env", self._environment)
             for launch in work["launches"]:
                 if launch["id"] not in self._parts and launch["id"] not in self._estate.reports:
                     part = self._parts[launch["id"]] = self._kind_of(launch)(

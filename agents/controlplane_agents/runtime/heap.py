@@ -5,13 +5,9 @@ import gc
 from collections.abc import Iterator
 
 
-def keep_large_blocks() -> None:
-    """Once glibc has freed a mapped block, it serves all smaller ones from its heap. This doubles the output rate."""
+def tune_heap() -> None:
+    # Once glibc has freed a mapped block, it serves all smaller ones from its heap. This doubles the output rate.
     bytes(16 << 20)
-
-
-def tune_for_daemon() -> None:
-    keep_large_blocks()
     gc.set_threshold(20_000)  # Most garbage goes by its reference count, and a full scan of a long queue is slow.
 
 

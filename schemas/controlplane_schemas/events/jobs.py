@@ -19,8 +19,10 @@ from controlplane_schemas.events.fields import (
     Reply,
     Request,
     Seconds,
+    Sentence,
     SignalNumber,
     TaskCount,
+    Token,
 )
 
 
@@ -138,6 +140,15 @@ class Submit(Command):
     spec: JobSpec
 
 
+class SubmitMany(Command):
+    """Each job is accepted or refused as if it came alone."""
+
+    type: Literal["job.submit_many"]
+    specs: Annotated[list[JobSpec], Length(1, limits.MAX_JOBS_A_COMMAND)]
+    env: NotRequired[dict[str, str]]
+    """For those that have none of their own."""
+
+
 class Cancel(Command, Target):
     type: Literal["job.cancel"]
     signal: NotRequired[SignalNumber]
@@ -167,6 +178,21 @@ class Accepted(Reply):
 
     type: Literal["reply.accepted"]
     job: NotRequired[Natural]
+
+
+class Objection(TypedDict):
+    code: Token
+    message: Sentence
+
+
+class Submitted(Reply):
+    """The jobs are durable."""
+
+    type: Literal["reply.submitted"]
+    jobs: list[int | None]
+    """For each spec its job, or null if it was refused."""
+    refusal: NotRequired[Objection]
+    """Of the first that was."""
 
 
 class Wait(Request, Target):

@@ -12,6 +12,8 @@ class KeeperHello(TypedDict):
     reports: list[PartReport]
     crashed: bool
     """An earlier keeper died with what it held, and no agent has accounted for that yet."""
+    keeps_env: NotRequired[bool]
+    """It remembers the environment of its latest work."""
 
 
 class KeeperReport(TypedDict):

@@ -107,6 +107,7 @@ class Work(TypedDict):
     job: Natural
     owner: Name
     spec: JobSpec
+    """For a receiver that `keeps_env`, it leaves out `env` if that is the same as in the work before."""
     launches: list[Launch]
 
 
@@ -175,6 +176,8 @@ class Hello(TypedDict):
     labels: NotRequired[Annotated[list[str], Length(0, 256)]]
     """Each is NAME or NAME=VALUE."""
     closing: NotRequired[Closing]
+    keeps_env: NotRequired[bool]
+    """It remembers the environment of its latest work."""
     held: list[int]
     reports: list[PartReport]
 
