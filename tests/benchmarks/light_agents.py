@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import itertools
 import multiprocessing
 
 from controlplane.bus.address import parse_address
 from controlplane.bus.rabbit import RabbitBus
+from controlplane_agents.agent.service import TICK_SECONDS, until_next_tick
 from controlplane_agents.runtime.port import Port
 from controlplane_schemas import routes
 from controlplane_schemas.timing import HEARTBEAT_SECONDS
@@ -32,17 +34,15 @@ class _LightAgent(SimulatedNode):
 
 
 async def _serve(url, count, cpus):
-    loop = asyncio.get_running_loop()
     agents = [_LightAgent(f"n{number}", cpus, memory_mib=65536) for number in range(count)]
     for agent in agents:
         await agent.connect(url)
-    due = loop.time()
-    while True:
-        for agent in agents:
+    ticks_a_beat = round(HEARTBEAT_SECONDS / TICK_SECONDS)
+    for tick in itertools.cycle(range(ticks_a_beat)):
+        for agent in agents[tick::ticks_a_beat]:
             agent.beat() if agent.welcomed else agent.hello()
             agent.flush()
-            due += HEARTBEAT_SECONDS / count
-            await asyncio.sleep(due - loop.time())
+        await asyncio.sleep(until_next_tick())
 
 
 @contextlib.contextmanager

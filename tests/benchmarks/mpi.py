@@ -1,16 +1,17 @@
 """An MPI program against each library's own launcher, and how soon a missing rank ends its job."""
 
-import os
 import shutil
 import statistics
 import sys
 import time
 
+import pytest
+
 from benchmarks.timing import cluster_on, command, compare, race
 from support import mpi
 from support.cluster import CPLANE, NODES
 
-OPEN_MPI_FLAGS = ("--oversubscribe", *(["--allow-run-as-root"] if os.geteuid() == 0 else ()))
+OPEN_MPI_FLAGS = ("--oversubscribe", "--allow-run-as-root", "--mca", "oob_tcp_if_include", "lo")
 WAYS_TO_MISS_A_FENCE = {"exits": "sys.exit()", "crashes": "os.kill(os.getpid(), 9)", "aborts": "me.abort()"}
 
 
@@ -48,6 +49,9 @@ def failure_times(cluster):
 def programs(folder, broker):
     with cluster_on(None, folder) as embedded, cluster_on(broker, folder, NODES) as rabbit:
         for library in mpi.LIBRARIES:
-            for ranks in (4, 16):
-                against_own_launcher(folder, embedded, rabbit, library, ranks)
+            try:
+                for ranks in (4, 16):
+                    against_own_launcher(folder, embedded, rabbit, library, ranks)
+            except pytest.skip.Exception as missing:
+                print(missing)
         failure_times(rabbit)

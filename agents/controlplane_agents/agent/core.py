@@ -19,6 +19,7 @@ _FIRST_HELLO_SECONDS = 1.0
 _LONGEST_HELLO_SECONDS = 8.0
 _REPORTS_AN_EVENT = 500
 _PULSE_SECONDS = 1.0
+_TICK_JITTER_SECONDS = 0.05
 
 
 class Identity(TypedDict):
@@ -129,7 +130,7 @@ class AgentCore:
 
     def _report(self, reports: list[Any]) -> None:
         self._sent += 1
-        self._due = self._now + HEARTBEAT_SECONDS
+        self._due = self._now + HEARTBEAT_SECONDS - _TICK_JITTER_SECONDS
         level = None if log.level_of("agent") == "info" else log.level_of("agent")
         optional = {
             "reports": reports,

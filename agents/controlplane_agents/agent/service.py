@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import pwd
+import time
 from typing import Any
 
 import structlog
@@ -22,7 +23,7 @@ from controlplane_schemas.events.nodes import Closing
 from controlplane_schemas.wire import Event
 
 KEEP_OUTPUT_SECONDS = 14 * 86400.0
-_TICK_SECONDS = 0.25
+TICK_SECONDS = 0.25
 _LEAVE_SECONDS = 1.0
 _EVICT_SECONDS = 5.0
 _NAME_TAKEN_SECONDS = 15.0
@@ -31,6 +32,11 @@ _NAME_TAKEN_SECONDS = 15.0
 
 def _new_token() -> str:
     return os.urandom(8).hex()
+
+
+def until_next_tick() -> float:
+    """By the wall clock, so that nodes tick together. Heartbeats that come in bursts cost the manager half as much."""
+    return TICK_SECONDS - time.time() % TICK_SECONDS
 
 
 class Agent:
@@ -74,10 +80,10 @@ class Agent:
             self.core.close(stage)
             until = self._loop.time() + limit
             while self.core.holdings.owners and self._loop.time() < until:
-                await asyncio.sleep(_TICK_SECONDS)
+                await asyncio.sleep(TICK_SECONDS)
         until = self._loop.time() + _EVICT_SECONDS
         while self._loop.time() < min(until, self._last_read + _LEAVE_SECONDS):  # Clients are reading the last output.
-            await asyncio.sleep(_TICK_SECONDS)
+            await asyncio.sleep(TICK_SECONDS)
         self.stop()
 
     @property
@@ -99,7 +105,7 @@ class Agent:
             self.core.tick(self._loop.time())
             self._keepers.tick()
             self._users.clear()
-            await asyncio.sleep(_TICK_SECONDS)
+            await asyncio.sleep(until_next_tick())
 
     async def _serve(self, bus: Bus) -> None:
         port = Port(bus, "agent", self._count_invalid)
