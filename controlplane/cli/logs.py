@@ -9,6 +9,7 @@ from controlplane.client.client import Client
 from controlplane.client.follower import Follower
 from controlplane.client.session import Session
 from controlplane.errors import Refused
+from controlplane_agents.keeper.outfiles import expand_for_job
 from controlplane_agents.runtime.lines import StepNamer
 from controlplane_schemas.limits import MAX_INTEGER
 from controlplane_schemas.names import job_label
@@ -61,8 +62,9 @@ def _print(viewer: Viewer, follower: Follower) -> int:
         viewer.show(follower)
     if viewer.writer.error:
         raise viewer.writer.error
-    if follower.files:
-        say(f"this job writes to {' and '.join(follower.files)}")
+    if follower.files and (job := follower.job):
+        files = (expand_for_job(each, job.id, job.element, job.name, bool(job.elements)) for each in follower.files)
+        say(f"this job writes to {' and '.join(files)}")
     for gap in follower.gaps:
         say(str(gap))
     return 1 if follower.gaps else 0

@@ -92,9 +92,12 @@ def laid_out(heading: Sequence[str], rows: Iterator[Sequence[str]], style: Style
         columns = zip(*block, strict=True)
         needed = [max(width, *map(cells_of, column)) for width, column in zip(needed, columns, strict=True)]
         widths = needed if style.width is None else _shared_out(needed, style.width - len(_GAP) * (len(needed) - 1))
-        yield [
-            line
-            for row in block
-            for line in _row_lines(row, widths, _tones(heading, row) if style.colour else plain, style.cut)
-        ]
+        if widths == needed and not style.colour and all("".join(row).isascii() for row in block):
+            yield [_GAP.join(map(str.ljust, row, widths)).rstrip() for row in block]
+        else:
+            yield [
+                line
+                for row in block
+                for line in _row_lines(row, widths, _tones(heading, row) if style.colour else plain, style.cut)
+            ]
         block = list(itertools.islice(rows, _ROWS_AT_ONCE))

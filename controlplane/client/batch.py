@@ -10,7 +10,7 @@ from controlplane.client.script import Script, read_script
 from controlplane.client.spec import Origin, StrPath, absolute_folder, job_options, submission
 from controlplane.errors import UsageError
 from controlplane_agents.steps.slurm_flags import IGNORED, SLURM_FLAGS, exported, ignored
-from controlplane_schemas.flags import JOB_FLAGS, Flag, FlagReader, Given, cpu_count
+from controlplane_schemas.flags import JOB_FLAGS, Flag, FlagReader, Given, check_one_way_for_memory, cpu_count
 from controlplane_schemas.units import one_of, parse_size
 
 DEFAULT_OUTPUT = "slurm-%j.out"
@@ -179,6 +179,5 @@ def _settle_gpus(options: Given) -> None:
     if "cpus_per_gpu" in options:
         options.setdefault("cpus_per_task", -(-gpus * options["cpus_per_gpu"] // tasks))
     if "mem_per_gpu" in options:
-        if options.keys() & {"mem", "mem_per_cpu", "mem_per_task"}:
-            raise UsageError("ask for memory in one way: --mem, --mem-per-cpu or --mem-per-gpu")
+        check_one_way_for_memory(options)
         options["mem_per_task"] = -(-gpus * options["mem_per_gpu"] // tasks)

@@ -195,10 +195,8 @@ class Client:
             raise TypeError(f"unexpected filter {min(unknown)!r}")
         wanted = _given(**only)
         past = set(wanted.get("states", ())) - {"pending", "running"} or wanted.keys() & {"since", "until"}
-        page: dict[str, Any] = {"more": True, "after": 0}
-        while page["more"]:
-            request = {"type": "job.list", "after": page["after"], "ended": all or bool(past), "own": own, **wanted}
-            page = self.session.call(request if page["after"] else {**request, "limit": _FIRST_PAGE})
+        request = {"type": "job.list", "ended": all or bool(past), "own": own, **wanted}
+        for page in self.session.pages({**request, "limit": _FIRST_PAGE}, request):
             yield from (build(Job, view) for view in page["jobs"])
 
     def jobs(self, all: bool = False, own: bool = False, **only: Unpack[JobFilter]) -> list[Job]:
@@ -291,11 +289,14 @@ class Client:
         """The cluster's public events, oldest first. `last` starts that many before the newest."""
         number, index = (None, None) if job is None else parse_job_id(job)
         request = {"type": "events.read", **({} if number is None else {"job": number})}
-        page = self.session.call(request if last is None else {**request, "last": last})
-        while True:
+        for page in self._event_pages(request if last is None else {**request, "last": last}, request, follow):
             for event in page["events"]:
                 if index is None or event.get("index", index) == index:
                     yield ClusterEvent.of(event)
-            if not (follow or page["more"]):
-                return
-            page = self.session.call({**request, "after": page["after"], "hold": follow}, FOREVER if follow else None)
+
+    def _event_pages(self, first: dict[str, Any], request: dict[str, Any], follow: bool) -> Iterator[dict[str, Any]]:
+        for page in self.session.pages(first, request, FOREVER if follow else None):
+            yield page
+        while follow:
+            page = self.session.call({**request, "after": page["after"], "hold": True}, FOREVER)
+            yield page

@@ -7,6 +7,7 @@ from typing import Any
 
 from controlplane.errors import UsageError
 from controlplane_schemas import limits
+from controlplane_schemas.flags import check_one_way_for_memory
 from controlplane_schemas.units import parse_job_id, parse_size
 
 _CONDITIONS = ("afterok", "afternotok", "afterany")
@@ -71,8 +72,7 @@ def resource_fields(options: Mapping[str, Any]) -> dict[str, Any]:
         for name in ("mem", "mem_per_task", "mem_per_cpu")
         if (size := options.get(name)) is not None
     }
-    if len(asked) > 1:
-        raise UsageError("ask for memory in one way: --mem, --mem-per-task or --mem-per-cpu")
+    check_one_way_for_memory(asked)
     constraint, dependency = options.get("constraint"), options.get("dependency")
     fields = {
         "memory_per_node": asked.get("mem"),

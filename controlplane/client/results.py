@@ -1,6 +1,8 @@
 """What the Client returns."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from controlplane_schemas.names import job_label
@@ -149,6 +151,11 @@ class ClusterEvent(NamedTuple):
 _Result = TypeVar("_Result", Job, JobStep, Node, Reservation, Status)
 
 
+@cache
+def _picker(fields: tuple[str, ...]) -> Callable[[Mapping[str, Any]], Any]:
+    return itemgetter(*("index" if name == "element" else name for name in fields))
+
+
 def build(kind: type[_Result], view: Mapping[str, Any]) -> _Result:
     """Fields that a newer cluster adds are left out."""
-    return kind._make(view["index" if name == "element" else name] for name in kind._fields)
+    return kind._make(_picker(kind._fields)(view))

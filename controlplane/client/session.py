@@ -50,7 +50,8 @@ _SHORTEST_PAUSE = 0.02
 _LONGEST_PAUSE = 0.5
 _DEAD_LINE_SECONDS = 12.0
 _ROUND_TRIP_SECONDS = 0.1
-_WINDOW = 256
+_WINDOW = 750
+"""Three of the manager's turns, so that it, a gateway and the client can all be at work."""
 
 
 class Call:
@@ -175,6 +176,30 @@ class Session:
     ) -> Iterator[dict[str, Any]]:
         with contextlib.closing(self.complete(requests, patience, until)) as calls:
             yield from (call.result() for call in calls)
+
+    def pages(
+        self, first: dict[str, Any], request: dict[str, Any], patience: float | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """The replies to `first`, and then to `request` after each in turn, for as long as there are `more`.
+
+        A caller that goes on past the first will want them all, so each later one is fetched during the one before.
+        """
+        page = self.call(first)
+        yield page
+        if not page["more"]:
+            return
+        page = self.call({**request, "after": page["after"]}, patience)
+        while page["more"]:
+            call = self.start({**request, "after": page["after"]}, patience)
+            try:
+                self.pump(0)
+                yield page
+                while not call.done:
+                    self.pump()
+            finally:
+                self.drop(call)
+            page = call.result()
+        yield page
 
     def complete(
         self,

@@ -5,13 +5,13 @@ import itertools
 import os
 import socket
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import structlog
 
 from controlplane.bus.bounce import bounces, by_key
 from controlplane.bus.line import ALARM
-from controlplane.bus.replies import valid_replies
+from controlplane.bus.replies import valid_messages, valid_replies
 from controlplane_agents.runtime import log
 from controlplane_agents.runtime.concurrency import first_of
 from controlplane_agents.runtime.connection import NOT_CONNECTED, stay_connected, until_lost
@@ -159,7 +159,7 @@ class Gateway:
 
     def _on_reply(self, message: Message) -> None:
         if caller := self._caller_at(message.key):
-            self._deliver(caller, valid_replies(message.account, message.body))
+            self._write(caller, valid_messages(message.account, message.body))
         elif message.key.endswith(f".{_OWN}"):
             for reply in valid_replies(message.account, message.body):
                 self._presence.take(reply)
@@ -169,7 +169,10 @@ class Gateway:
             self._deliver(caller, bounces(wire.decode(message.body)["events"]))
 
     def _deliver(self, caller: _Caller, replies: Sequence[Event]) -> None:
-        for body in wire.encode(replies):
+        self._write(caller, wire.encode(replies))
+
+    def _write(self, caller: _Caller, messages: Iterable[bytes]) -> None:
+        for body in messages:
             caller.write(body)
         if caller.transport.get_write_buffer_size() > _UNREAD_BYTES:
             self._log.warning("dropped a caller that does not read its replies", caller=caller.user)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from controlplane.manager.ledger import Refusal
 from controlplane.manager.model import Allocation, Need, shape_of
 from controlplane.manager.seats import Seating
+from controlplane.scheduling.explanations import count
 from controlplane.scheduling.placement import Machine, Placement, Shape, Share, place, place_overcommitted
 from controlplane.store.rows import CallRow
 from controlplane_schemas.events.calls import StepRequest
@@ -15,11 +16,8 @@ _NODES_NAMED = 8
 
 
 def capacity_of(allocation: Allocation) -> dict[str, Machine]:
-    """An overcommitted job counts as having the CPUs that it asked for."""
-    each = allocation.job.spec.get("cpus_per_task", 1)
     return {
-        share.node: Machine(max(share.cpus, share.tasks * each), share.memory, share.gpus)
-        for share in allocation.slot.placement
+        share.node: Machine(allocation.cpus_in(share), share.memory, share.gpus) for share in allocation.slot.placement
     }
 
 
@@ -75,7 +73,7 @@ def _usable(allocation: Allocation, request: StepRequest) -> list[Share]:
     if len(usable) < (nodes := spec.get("nodes", 1)):
         left = f", of which its flags leave {len(usable)}" if len(usable) < len(shares) else ""
         has = f"{_job(allocation)} has {len(shares):,}{left}"
-        raise Refusal("too_wide", f"the step needs {_count(nodes, 'node')}, but {has}")
+        raise Refusal("too_wide", f"the step needs {count(nodes, 'node')}, but {has}")
     return usable
 
 
@@ -142,24 +140,20 @@ def _job(allocation: Allocation) -> str:
     return f"job {job_label(job.id, allocation.row['index'] if job.row['is_array'] else None)}"
 
 
-def _count(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'' if number == 1 else 's'}"
-
-
 def _too_wide(allocation: Allocation, shape: Shape, machines: list[Machine]) -> str:
     nodes = min(shape.nodes or len(machines), shape.tasks)
-    needs, has = [_count(shape.tasks * shape.cpus_per_task, "CPU")], [_count(sum(m.cpus for m in machines), "CPU")]
+    needs, has = [count(shape.tasks * shape.cpus_per_task, "CPU")], [count(sum(m.cpus for m in machines), "CPU")]
     if memory := shape.tasks * shape.memory_per_task + nodes * shape.memory_per_node:
         needs.append(f"{memory:,} MiB")
         has.append(f"{sum(machine.memory for machine in machines):,} MiB")
     if gpus := shape.gpus + shape.tasks * shape.gpus_per_task + nodes * shape.gpus_per_node:
-        needs.append(_count(gpus, "GPU"))
-        has.append(_count(sum(machine.gpus for machine in machines), "GPU"))
-    where = f" on {_count(nodes, 'node')}" if shape.nodes else ""
+        needs.append(count(gpus, "GPU"))
+        has.append(count(sum(machine.gpus for machine in machines), "GPU"))
+    where = f" on {count(nodes, 'node')}" if shape.nodes else ""
     if shape.tasks_per_node:
         where += f", at most {shape.tasks_per_node:,} a node"
-    most = f", with at most {_count(max(m.cpus for m in machines), 'CPU')} on one" if machines[1:] else ""
+    most = f", with at most {count(max(m.cpus for m in machines), 'CPU')} on one" if machines[1:] else ""
     return (
-        f"the step needs {' and '.join(needs)} for {_count(shape.tasks, 'task')}{where}, "
-        f"but {_job(allocation)} has {' and '.join(has)} on {_count(len(machines), 'node')}{most}"
+        f"the step needs {' and '.join(needs)} for {count(shape.tasks, 'task')}{where}, "
+        f"but {_job(allocation)} has {' and '.join(has)} on {count(len(machines), 'node')}{most}"
     )

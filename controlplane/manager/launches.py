@@ -40,7 +40,7 @@ def _extent(allocation: Allocation, node: str, margin_percent: int) -> Extent:
     extent: Extent = {
         "nodes": [share.node for share in shares],
         "tasks": [share.tasks for share in shares],
-        "cpus": [max(share.cpus, share.tasks * each) for share in shares],
+        "cpus": [*map(allocation.cpus_in, shares)],
     }
     if "batch" in allocation.job.spec and allocation.job.spec["batch"]["fills"]:
         extent["tasks"] = [cpus // each for cpus in extent["cpus"]]

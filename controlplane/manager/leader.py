@@ -31,7 +31,7 @@ from controlplane_schemas.wire import PROBE, error_reply
 
 TICK_SECONDS = 0.25
 _TICKS_A_CHECK = 4
-_EVENTS_A_TURN = 1000
+_EVENTS_A_TURN = 250
 _SLOW_SECONDS = 1.0
 _BINDINGS = [(routes.COMMANDS, routes.MANAGER_KEY), (routes.REPORTS, "node.*")]
 _NEWS = ("reports", "leaving", "closing", "log_level")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from controlplane.manager.arrays import Indexes
 from controlplane.manager.seats import Seating
-from controlplane.scheduling.placement import Placement, Shape
+from controlplane.scheduling.placement import Placement, Shape, Share
 from controlplane.scheduling.scheduler import Holding, Request
 from controlplane.store.rows import AllocationRow, ComponentRow, JobRow, NodeRow, StepRow
 from controlplane_schemas.events.fields import LogLevel, NodeState
@@ -154,6 +154,10 @@ class Allocation:
     @property
     def is_topology(self) -> bool:
         return self.job.row.get("is_topology", False)
+
+    def cpus_in(self, share: Share) -> int:
+        """An overcommitted job counts as having the CPUs that it asked for."""
+        return max(share.cpus, share.tasks * self.job.spec.get("cpus_per_task", 1))
 
 
 class Need(NamedTuple):

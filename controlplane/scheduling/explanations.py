@@ -32,7 +32,7 @@ def why_never(shape: Shape, machines: Machines) -> str | None:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def needs(shape: Shape) -> str:

@@ -168,3 +168,10 @@ class FlagReader(ABC):
 
     @abstractmethod
     def show_help(self) -> NoReturn: ...
+
+
+def check_one_way_for_memory(given: Iterable[str]) -> None:
+    """`given` are the keys of the flags that have a value."""
+    ways = sorted({"mem", "mem_per_task", "mem_per_cpu", "mem_per_gpu"}.intersection(given))
+    if len(ways) > 1:
+        raise UsageError(f"ask for memory in one way, not with both --{ways[0]} and --{ways[1]}".replace("_", "-"))

@@ -83,7 +83,7 @@ class _Scalars(fields.Field[Any]):
 
 
 class _Record(Schema):
-    """Asks only the fields that are given, and remembers their verdicts on short texts. That is 6 times as fast."""
+    """Asks only the fields that are given, and remembers their verdicts on short texts and null."""
 
     @cached_property
     def _required(self) -> set[str]:
@@ -100,8 +100,9 @@ class _Record(Schema):
         loaders, loaded, faults = self._loaders, {}, {}
         for name, value in data.items():
             if name in loaders:
+                is_short = value is None or (type(value) is str and len(value) <= _SHORT_TEXT)
                 try:
-                    loaded[name] = loaders[name][type(value) is str and len(value) <= _SHORT_TEXT](value)
+                    loaded[name] = loaders[name][is_short](value)
                 except ValidationError as error:
                     faults[name] = error.messages
         if faults:

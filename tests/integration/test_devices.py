@@ -11,7 +11,7 @@ import pytest
 
 from controlplane import OperationFailed, Refused
 from support.broker import wait_until
-from support.cluster import is_running, read_when_written
+from support.cluster import CPLANE, is_running, read_when_written
 from support.topologies import EXAMPLE, device, numbers, pipeline, running, states, up, values, wait_for_flow, write
 
 NODES = ("node1", "node2", "node3")
@@ -386,3 +386,9 @@ def test_cancelling_its_job_ends_a_topology(cluster, tmp_path):
     assert not any(map(is_running, pids.values()))
     with pytest.raises(Refused, match="no longer up"):
         topology.state()
+
+
+def test_a_device_that_asks_for_a_step_is_told_why_it_cannot_have_one(cluster, tmp_path):
+    script = f"env -u CPLANE_BROKER {CPLANE} run true 2>{tmp_path}/said; exec sleep 999"
+    up(cluster, tmp_path, device("a", 'kind = "process"', f'command = ["sh", "-c", "{script}"]'))
+    assert "a device cannot start a step" in read_when_written(tmp_path / "said")

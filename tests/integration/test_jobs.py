@@ -144,7 +144,11 @@ def test_output_files_expand_their_patterns(cluster, tmp_path):
         f"{array}_3.err": "err\n",
     }
     assert stat.S_IMODE((tmp_path / f"{array}+3.out").stat().st_mode) == 0o600
-    assert "this job writes to" in cluster.cplane("logs", job).stderr
+    assert [cluster.cplane("logs", each).stderr.split(" writes to ")[1] for each in (job, array, f"{array}_3")] == [
+        f"a_b-{job}-%N.%2t\n",
+        f"{array}+%a.out and %j.err\n",
+        f"{array}+3.out and {array}_3.err\n",
+    ]
 
 
 def test_the_names_of_standard_streams_mean_the_jobs_own(cluster):

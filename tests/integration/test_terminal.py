@@ -2,12 +2,14 @@
 
 import json
 import re
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
 
 from support import topologies
+from support.broker import require
 from support.cluster import CPLANE, running_cluster
 from support.terminal import Terminal
 
@@ -104,18 +106,29 @@ def test_watch_gives_a_pipe_each_change_and_leaves_a_stopped_cluster_alone(fresh
     assert not (fresh.home / "embedded" / "gateway.sock").exists()
 
 
-def bash(cluster, folder):
+SHELLS = {
+    "bash": ("--norc", 'eval "$(cplane completion bash)"'),
+    "zsh": ("--no-rcs", 'bindkey -e; autoload compinit; compinit -u; eval "$(cplane completion zsh)"'),
+    "fish": ("--no-config", "set fish_autosuggestion_enabled 0; cplane completion fish | source"),
+}
+
+
+def completing(shell, cluster, folder):
+    require(shutil.which(shell), f"{shell}: `apt install {shell}`")
     env = {**cluster.env, "HOME": str(folder), "PATH": f"{Path(CPLANE).parent}:{cluster.env['PATH']}"}
-    terminal = Terminal(["bash", "--norc"], env, columns=200, cwd=folder)
-    terminal.type('eval "$(cplane completion bash)"; echo re"ad"y\n')
+    (folder / ".local/share/fish/generated_completions").mkdir(parents=True)  # Or it makes them, in the background.
+    flag, setup = SHELLS[shell]
+    terminal = Terminal([shell, flag], env, columns=200, cwd=folder)
+    terminal.type(f'{setup}; echo re"ad"y\n')
     terminal.wait_for("ready")
     return terminal
 
 
-def test_a_shell_completes_commands_flags_and_names_as_text(cluster, tmp_path):
+@pytest.mark.parametrize("shell", SHELLS)
+def test_a_shell_completes_commands_flags_and_names_as_text(cluster, tmp_path, shell):
     name = "$(>pwned)`>pwned`;'x"
     topology = topologies.up(cluster, tmp_path, topologies.device("a"), name=name)
-    with bash(cluster, tmp_path) as terminal:
+    with completing(shell, cluster, tmp_path) as terminal:
         for typed, completed in [
             ("cplane subm\t--job-n\t", "cplane submit --job-name"),
             ("cplane drain node2 no\t", "cplane drain node2 node"),

@@ -18,8 +18,12 @@ from support.manual import PAGES, ROOT, blocks_of
 
 SHELL = ("bash", "-e", "-o", "pipefail", "-c")
 INTERPRETERS = {"sh": SHELL, "bash": SHELL, "python": (sys.executable, "-c")}
-NOT_RUN = {"container", "hosts", "third-party"}
+NOT_RUN = {"container", "hosts"}
 MARKS = {"file", "rabbitmq", "until-stopped", *NOT_RUN}
+DASK_ON_THE_LOOPBACK = {
+    "DASK_JOBQUEUE__SLURM__SCHEDULER_OPTIONS": repr({"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}),
+    "DASK_JOBQUEUE__SLURM__WORKER_EXTRA_ARGS": repr(["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]),
+}
 CANNOT_START = (125, 126, 127)
 
 
@@ -53,6 +57,7 @@ def run(block, cluster, folder):
     for program in {"curl", "mpicc"}.intersection(block.code.split()):
         require(shutil.which(program), f"{program}: `apt install curl libopenmpi-dev`")
     env = {**cluster.env, "PATH": f"{Path(sys.executable).parent}:{cluster.env['PATH']}", "no_proxy": "*"}
+    env.update(DASK_ON_THE_LOOPBACK)
     words, log = [*INTERPRETERS[block.language], block.code.replace("9464", free_port())], folder.parent / "output"
     print(block.place, block.code, sep="\n")
     with log.open("w") as output:

@@ -136,3 +136,24 @@ def test_a_waiter_outlasts_leaders_that_each_go_before_a_held_question_is_answer
     session, _ = connect(answer)
     (job,) = wait_for(session, [{"job": 1}], known=False)
     assert job.ended > 1100
+
+
+def pages_of(line, request):
+    after = request.get("after", 0) + 1
+    return {"after": after, "more": after < 4}
+
+
+def test_later_pages_are_fetched_ahead_but_the_second_only_when_it_is_wanted(connect):
+    session, line = connect(pages_of)
+    pages = session.pages({"type": "job.list"}, {"type": "job.list"})
+    assert [(page["after"], len(line.sent)) for page in pages] == [(1, 1), (2, 3), (3, 4), (4, 4)]
+
+
+def test_a_page_that_was_fetched_in_vain_is_not_asked_for_again(connect):
+    session, line = connect(lambda line, request: request.get("after") != 2 and pages_of(line, request))
+    pages = session.pages({"type": "job.list"}, {"type": "job.list"})
+    assert [next(pages)["after"], next(pages)["after"]] == [1, 2]
+    pages.close()
+    for _ in range(10):
+        session.pump()
+    assert len(line.sent) == 3

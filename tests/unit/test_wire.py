@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from controlplane.bus.replies import valid_messages
 from controlplane_schemas import wire
 from controlplane_schemas.limits import BATCH_BYTES
 
@@ -81,3 +82,18 @@ def test_a_message_that_is_cut_short_never_yields_other_events(sent, data):
     cut = body[: data.draw(st.integers(0, len(body)))]
     with contextlib.suppress(wire.InvalidEvent):
         assert wire.decode(cut)["events"] == sent
+
+
+ACCEPTED = {"type": "reply.accepted", "to": "c1"}
+
+
+def passed_on(account, event):
+    return [
+        each for body in valid_messages(account, next(wire.encode([event]))) for each in wire.decode(body)["events"]
+    ]
+
+
+def test_a_gateway_passes_on_only_what_is_valid_and_allowed():
+    assert passed_on("head", ACCEPTED) == passed_on("head", {**ACCEPTED, "code": "smuggled"}) == [ACCEPTED]
+    assert [each["code"] for each in passed_on("head", {**ACCEPTED, "job": -1})] == ["invalid"]
+    assert passed_on("node.n1", ACCEPTED) == []

@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from controlplane_schemas.names import job_label
@@ -21,22 +22,38 @@ class Names(NamedTuple):
     user: str
 
 
-def expand(pattern: str, names: Names, rank: int) -> str:
+def _filled_in(pattern: str, values: Mapping[str, object]) -> str:
     """Slurm's patterns. A number after % pads with zeros."""
+
+    def text_for(match: re.Match[str]) -> str:
+        width, letter = int(match[1] or 0), match[2]
+        return str(values[letter]).zfill(width * (letter in "jAastn")) if letter in values else match[0]
+
+    return _PATTERN.sub(text_for, pattern)
+
+
+def _of_job(job: int, element: int | None, job_name: str) -> dict[str, object]:
+    name = job_name.replace("/", "_").replace("\0", "_")
+    return {"%": "%", "j": job_label(job, element), "A": job, "a": element or 0, "x": name}
+
+
+def expand(pattern: str, names: Names, rank: int) -> str:
     values = {
-        "%": "%",
-        "j": job_label(names.job, names.element),
+        **_of_job(names.job, names.element, names.job_name),
         "J": job_label(names.job, names.element) + ("" if names.step is None else f".{names.step}"),
         "s": "batch" if names.step is None else names.step,
         "n": names.position,
         "u": names.user,
-        "A": names.job,
-        "a": names.element or 0,
         "t": rank,
-        "x": names.job_name.replace("/", "_").replace("\0", "_"),
         "N": names.node,
     }
-    return _PATTERN.sub(lambda match: str(values[match[2]]).zfill(int(match[1] or 0) * (match[2] in "jAastn")), pattern)
+    return _filled_in(pattern, values)
+
+
+def expand_for_job(pattern: str, job: int, element: int | None, job_name: str, is_whole_array: bool) -> str:
+    """What differs among its tasks stays a pattern."""
+    values = _of_job(job, element, job_name)
+    return _filled_in(pattern, {letter: values[letter] for letter in ("%Ax" if is_whole_array else values)})
 
 
 def uses(pattern: str, letters: str) -> bool:

@@ -9,7 +9,7 @@ from controlplane_agents.bootstrap.mail import MAX_UNREAD_BYTES
 from controlplane_agents.bootstrap.native import NativeSession
 from controlplane_agents.bootstrap.step import Bootstrap
 from controlplane_agents.devices.proxy import Proxy
-from controlplane_agents.keeper.task_link import TaskLink
+from controlplane_agents.keeper.task_link import NO_STEPS_IN_A_DEVICE, NOT_ITS_JOB, TaskLink
 from controlplane_agents.runtime.sockets import rank_address
 from controlplane_schemas import wire
 
@@ -67,7 +67,7 @@ class _Connection(TaskLink):
     def _pass_on(self, session: NativeSession, launch: int, request: dict[str, Any]) -> None:
         is_spawn = request.get("op") == "spawn"
         if is_spawn and not self._directory.may_start_steps(self.pid, launch):
-            message = "this process is not a task of the job that it names; a step starts only in its own job"
+            message = NO_STEPS_IN_A_DEVICE if self._directory.device_of(launch) else NOT_ITS_JOB
             self._send_now({"id": request.get("id"), "outcome": "invalid", "message": message})
         else:
             session.take(request)

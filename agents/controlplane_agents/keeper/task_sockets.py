@@ -10,7 +10,7 @@ from typing import Protocol
 
 from controlplane_agents.keeper import ulimits
 from controlplane_agents.keeper.part import Part
-from controlplane_agents.keeper.task_link import TaskLink
+from controlplane_agents.keeper.task_link import NO_STEPS_IN_A_DEVICE, NOT_ITS_JOB, TaskLink
 from controlplane_agents.runtime.link import Link
 from controlplane_agents.steps import caller
 from controlplane_agents.steps.commands import plan_for
@@ -33,6 +33,8 @@ class Directory(Protocol):
         """The running part that a process descends from; several if that cannot be told."""
 
     def may_start_steps(self, pid: int, launch: int) -> bool: ...
+
+    def device_of(self, launch: int) -> object | None: ...
 
     @property
     def is_starting_tasks(self) -> bool: ...
@@ -99,12 +101,14 @@ class _Command(TaskLink):
         part = next((each for each in self._directory.parts_behind(self.pid) if str(each.id) == claimed), None)
         if part and self._directory.may_start_steps(self.pid, part.id):
             self._serve(call, part)
+        elif claimed.isdecimal() and self._directory.device_of(int(claimed)):
+            self.finish(1, NO_STEPS_IN_A_DEVICE)
         elif retries and self._directory.is_starting_tasks:  # The keeper may not have heard of this very task yet.
             asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._begin, call, retries - 1)
         elif part:
             self.finish(1, "this process has left its task's session and outlived its parent, so its job is unknown")
         else:
-            self.finish(1, "this process is not a task of the job that it names; a step starts only in its own job")
+            self.finish(1, NOT_ITS_JOB)
 
     def _serve(self, call: Invocation, part: Part) -> None:
         try:

@@ -8,7 +8,7 @@ from controlplane_schemas import limits
 from controlplane_schemas.errors import UsageError
 from controlplane_schemas.events.calls import StepRequest
 from controlplane_schemas.events.jobs import JobSpec, Program, Window
-from controlplane_schemas.flags import Given
+from controlplane_schemas.flags import Given, check_one_way_for_memory
 from controlplane_schemas.names import NODE_NAME
 from controlplane_schemas.wire import to_json
 
@@ -82,8 +82,7 @@ def request_for(
     spec.update(umask=call.umask, stdin="pty" in given or (call.has_input and "input" not in given))
     if "pty" in given:
         spec["terminal"] = call.window
-    if len(given.keys() & {"mem", "mem_per_task", "mem_per_cpu"}) > 1:
-        raise UsageError("ask for memory in one way: --mem, --mem-per-task or --mem-per-cpu")
+    check_one_way_for_memory(given)
     if "mem_per_cpu" in given:
         cpus = given.get("cpus_per_task") or setting.spec.get("cpus_per_task", 1)
         spec["memory_per_task"] = min(given["mem_per_cpu"] * cpus, limits.MAX_MEMORY_MIB)
