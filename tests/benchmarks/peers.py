@@ -1,4 +1,7 @@
-"""Slurm and HyperQueue, where they are installed, each doing the same work as we do."""
+"""Slurm and HyperQueue, where they are installed, each doing the same work as we do.
+
+Import little here: HyperQueue's worker loads this module, and its size slows the fork of each task.
+"""
 
 import contextlib
 import importlib.util
@@ -16,6 +19,10 @@ def has_slurm():
     with contextlib.suppress(subprocess.TimeoutExpired):
         return shutil.which("srun") and not subprocess.run(["srun", "true"], capture_output=True, timeout=10).returncode
     return False
+
+
+def has_hyperqueue():
+    return importlib.util.find_spec("hyperqueue") is not None
 
 
 def _printed(*words):
@@ -75,7 +82,7 @@ class HyperQueue:
 @contextlib.contextmanager
 def hyperqueue(slots):
     """None if it is not installed. Its worker gets a small process of its own, because it forks for each task."""
-    if not importlib.util.find_spec("hyperqueue"):
+    if not has_hyperqueue():
         yield None
         return
     context = multiprocessing.get_context("spawn")

@@ -36,10 +36,14 @@ def cluster_on(broker, folder, nodes=("node",), cpus=64):
         yield cluster
 
 
+class OwnTime(float):
+    """An action returns this if only some of its time counts."""
+
+
 def seconds(action):
     began = time.perf_counter()
-    action()
-    return time.perf_counter() - began
+    result = action()
+    return result if isinstance(result, OwnTime) else time.perf_counter() - began
 
 
 def command(words, env=None):
