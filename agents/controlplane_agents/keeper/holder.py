@@ -9,7 +9,6 @@ from controlplane_schemas.events.nodes import Directive, Launch, PartReport, Wor
 
 
 class Holder:
-    went_well = False
     answers_for_others = False
 
     def __init__(self, services: Services, cluster: str, work: Work, launch: Launch, network: Network) -> None:

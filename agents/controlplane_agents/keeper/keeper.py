@@ -9,6 +9,7 @@ from typing import Any
 
 from controlplane_agents.bootstrap.step import Bootstrap
 from controlplane_agents.devices.proxy import Proxy
+from controlplane_agents.keeper.batching import seconds_to_hold
 from controlplane_agents.keeper.children import Children
 from controlplane_agents.keeper.commons import AllCommons
 from controlplane_agents.keeper.estate import Estate
@@ -34,8 +35,6 @@ from controlplane_schemas.events.keeper import KeeperOrders, KeeperRequest
 from controlplane_schemas.events.nodes import Launch, PartReport
 
 _ANSWER_FENCES_SECONDS = 600.0
-_SHORTEST_HOLD_SECONDS, _LONGEST_HOLD_SECONDS = 0.01, 0.04
-_QUICKEST_TASK_SECONDS = 0.0007
 _REPORTS_AN_EVENT = 500
 AnyPart = Part | TopologyPart | Holder
 
@@ -284,14 +283,16 @@ class Keeper:
         for part in changed.values():
             self._advance(part.slot)
         self._unreported.update(changed)
-        # While there is other work to get on with, routine news can wait for company: each batch costs a commit.
-        backlog = self._services.children.backlog
-        on_hand = [part.went_well * max(backlog - 1, len(self._slots.get(part.slot, ()))) for part in changed.values()]
-        if not all(on_hand):
+        hold = min(map(self._seconds_to_hold, changed.values()), default=0.0)
+        if not hold:
             self._flush()
-        elif on_hand and self._flush_timer is None:
-            hold = min(max(min(on_hand) * _QUICKEST_TASK_SECONDS, _SHORTEST_HOLD_SECONDS), _LONGEST_HOLD_SECONDS)
+        elif self._flush_timer is None:
             self._flush_timer = self._loop.call_later(hold, self._flush)
+
+    def _seconds_to_hold(self, part: AnyPart) -> float:
+        if part.phase != "ended" or not (report := part.report()):
+            return 0.0
+        return seconds_to_hold(report, len(self._slots.get(part.slot, ())), self._services.children.backlog)
 
     def _flush(self) -> None:
         if self._flush_timer:

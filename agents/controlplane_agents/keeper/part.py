@@ -90,10 +90,6 @@ class Part:
         return self._news.copy() if len(self._news) > 2 or self._news["state"] != "running" else None
 
     @property
-    def went_well(self) -> bool:
-        return self.phase == "ended" and "cause" not in self._news
-
-    @property
     def answers_for_others(self) -> bool:
         if self._uplink and self.wireup.hub.answers_for_others:
             return True

@@ -53,7 +53,6 @@ def _command(member: Placed) -> list[str]:
 
 
 class TopologyPart:
-    went_well = False
     answers_for_others = False
 
     def __init__(self, services: Services, cluster: str, work: Work, launch: Launch, network: Network) -> None:
