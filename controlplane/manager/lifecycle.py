@@ -120,16 +120,10 @@ def stop(state: State, allocation: Allocation, cause: Cause, first_signal: int =
         call_ends.stop(state, step, cause, first_signal, grace)
 
 
-def _explains(later: Cause, earlier: Cause) -> bool:
-    """The peers of a killed rank abort, and their news can come first. Their own failure sends no SIGKILL."""
-    was_killed = later["reason"] in ("signal", "memory_limit") and later["exit_code"] == 128 + signal.SIGKILL
-    return was_killed and earlier["reason"] == "aborted"
-
-
 def fail(state: State, step: Step, cause: Cause) -> None:
     """A step with a caller fails alone, unless the cluster is at fault. Any other takes its job along."""
     row = step.allocation.row
-    if "call" not in step.row and "cause" in row and _explains(cause, row["cause"]):
+    if "call" not in step.row and "cause" in row and causes.explains(cause, row["cause"]):
         row["cause"] = cause
         row.pop("stderr_tail", None)
         state.save(step.allocation)

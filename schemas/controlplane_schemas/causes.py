@@ -40,3 +40,12 @@ def signal_name(number: int) -> str:
 
 
 COMPLETED = cause("completed", "completed", 0, "")
+
+
+def was_killed(failure: Cause) -> bool:
+    return failure["reason"] in ("signal", "memory_limit") and failure["exit_code"] == 128 + signal.SIGKILL
+
+
+def explains(later: Cause, earlier: Cause) -> bool:
+    """The peers of a killed rank abort, and their news can come first. Their own failure sends no SIGKILL."""
+    return was_killed(later) and earlier["reason"] == "aborted" and later.get("rank") != earlier.get("rank")

@@ -363,3 +363,15 @@ def test_a_job_submitted_from_a_rank_does_not_take_its_identity(cluster):
     inherited = dict(line.split("=", 1) for line in cluster.ok("run", "-n", 2, "env").splitlines() if "PMI" in line[:3])
     assert "PMIX_NAMESPACE" in inherited
     assert "PMIX_NAMESPACE" not in cluster.ok("run", "env", env=inherited)
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_killed_rank_is_blamed_though_its_peers_abort_is_heard_first(cluster, nodes):
+    script = """if 1:
+        import controlplane, os, signal
+        me = controlplane.bootstrap()
+        signal.signal(signal.SIGTERM, lambda *_: os.kill(os.getpid(), signal.SIGKILL) if me.rank else os._exit(1))
+        me.fence()
+        signal.pause() if me.rank else me.abort(14)"""
+    job = cluster.client.run([sys.executable, "-c", script], ntasks=2, nodes=nodes).job
+    assert (job.reason, job.exit_code, job.message[:6]) == ("signal", 137, "rank 1")

@@ -146,10 +146,7 @@ def test_a_job_that_dies_leaves_nothing_in_shared_memory_or_the_temporary_folder
     program = build(library, "misbehave")
     with leaving_nothing():
         job = cluster.client.run([program, how], ntasks=4, nodes=2, env=TRANSPORTS).job
-    if how == "crash" and job.reason == "aborted":  # A peer on its own node noticed before the keeper did.
-        assert cluster.client.show(job.id).tasks[0].exit_code == 137
-    else:
-        assert (job.exit_code, job.message[:14]) == (7 if how == "abort" else 137, "rank 0 on node")
+    assert (job.exit_code, job.message[:14]) == (7 if how == "abort" else 137, "rank 0 on node")
 
 
 def test_a_crash_of_libpmix_fails_only_the_jobs_that_need_it(cluster, build, tmp_path):

@@ -264,11 +264,20 @@ class Part:
     def _blame(self, failure: Cause, fatal: bool = False) -> None:
         if not self._stop_signal:
             self._worst = max(self._worst, failure["exit_code"])
-        if fatal or not self._spec.get("keep_going"):
+        if self._is_the_real_cause(failure):
+            self._news["cause"] = failure
+            self._services.changed(self.id)
+        elif fatal or not self._spec.get("keep_going"):
             self.fail(failure)
         elif not self._stop_signal and "failure" not in self._news:
             self._news["failure"] = failure
             self._services.changed(self.id)
+
+    def _is_the_real_cause(self, failure: Cause) -> bool:
+        """It may be, though the stop has begun. If that was another node's doing, the manager judges."""
+        if self._stop_signal in (None, signal.SIGKILL) or self._uplink:
+            return False
+        return causes.explains(failure, self._news["cause"]) if "cause" in self._news else causes.was_killed(failure)
 
     @property
     def _doomed(self) -> set[int]:
