@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from controlplane.client.client import Client as Client
     from controlplane.client.results import ClusterEvent as ClusterEvent
     from controlplane.client.results import Completed as Completed
+    from controlplane.client.results import Failure as Failure
     from controlplane.client.results import Job as Job
     from controlplane.client.results import JobDetail as JobDetail
     from controlplane.client.results import JobStep as JobStep
@@ -54,7 +55,9 @@ _NAMES = {
     "controlplane_agents.rank.peers": "Peer Step",
     "controlplane_agents.rank.rank": "Message Rank bootstrap",
     "controlplane.client.client": "Client",
-    "controlplane.client.results": "ClusterEvent Completed Job JobDetail JobStep Node Output Reservation Status",
+    "controlplane.client.results": (
+        "ClusterEvent Completed Failure Job JobDetail JobStep Node Output Reservation Status"
+    ),
     "controlplane.errors": "ControlPlaneError Refused Unreachable UsageError",
     "controlplane.scheduling.model": "JobClass",
     "controlplane.workloads.additions": "add_to_replay",

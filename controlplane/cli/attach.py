@@ -5,7 +5,7 @@ import os
 import signal
 import time
 
-from controlplane.cli.terminal import in_foreground, say
+from controlplane.cli.terminal import in_foreground, say, tally
 from controlplane.cli.viewer import Viewer
 from controlplane.client.follower import Follower
 from controlplane.client.results import Job
@@ -21,6 +21,8 @@ _LAST_ANSWER_SECONDS = 1.0
 def outcome(job: Job) -> int:
     if job.state != "completed":
         say(causes.outcome(f"job {job.label}", job.state, job.message))
+        if job.elements and job.state != "cancelled":
+            say(f"its elements: {tally(job.elements)}; see `cplane show {job.id}`")
     return job.exit_code or 0
 
 

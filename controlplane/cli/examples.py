@@ -12,7 +12,7 @@ EXAMPLES = {
     "signal": ("USR1 42",),
     "hold": ("42 43",),
     "release": ("42 43",),
-    "rerun": ("42 --failed",),
+    "rerun": ("42 --failed", "42 --failed --time 2h --wait"),
     "topo": ("up examples/pipeline.toml", "configure pipeline", "start pipeline"),
     "topo check": ("examples/pipeline.toml --draw",),
     "topo up": ("examples/pipeline.toml", "farm.toml --name night --var workers=16"),

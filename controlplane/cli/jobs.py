@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, get_args, get_type_hints
 
 from controlplane.cli.asking import ask_for_each, client_for
@@ -16,7 +17,7 @@ from controlplane.client.client import Client, target
 from controlplane.client.connecting import as_onlooker
 from controlplane.client.results import Job
 from controlplane.errors import Refused
-from controlplane_schemas.units import one_of, parse_moment, parse_signal
+from controlplane_schemas.units import one_of, parse_moment, parse_signal, parse_size, parse_time
 
 _HEADING = ("ID", "NAME", "OWNER", "STATE", "TASKS", "TIME", "NODES", "NOTE")
 _NODES_SHOWN = 3
@@ -155,20 +156,31 @@ def rerun(words: list[str]) -> int:
     parser.add_argument("job", metavar="ID")
     parser.add_argument("--failed", action="store_true", help="only the elements that did not complete")
     parser.add_argument("--force", action="store_true", help="do not ask if a lost task may still be running")
+    parser.add_argument("-t", "--time", type=checked(parse_time), help="a new time limit")
+    parser.add_argument(
+        "--mem", type=checked(parse_size), metavar="SIZE", help="a new limit for the memory on each node"
+    )
+    parser.add_argument("-W", "--wait", action="store_true", help="then wait, and exit with the job's code")
     flags = parser.parse_args(words)
     with client_for(flags) as client:
+        again = partial(client.rerun, flags.job, flags.failed, time=flags.time, mem=flags.mem)
         try:
-            print(client.rerun(flags.job, flags.failed, flags.force))
+            job = again(force=flags.force)
         except Refused as refusal:
-            if refusal.code != "may_be_alive":
-                raise
-            if not os.isatty(0):
-                raise Refused(refusal.code, f"{refusal}; add --force to run it again all the same") from None
-            say(f"{refusal}\nrun it again all the same? [y/N]")
-            if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            if not _is_wanted_all_the_same(refusal):
                 return 1
-            print(client.rerun(flags.job, flags.failed, force=True))
-    return 0
+            job = again(force=True)
+        print(job, flush=True)
+        return outcome(wait_with_progress(client.session, client.settings, [target(job)], True)[0]) if flags.wait else 0
+
+
+def _is_wanted_all_the_same(refusal: Refused) -> bool:
+    if refusal.code != "may_be_alive":
+        raise refusal
+    if not os.isatty(0):
+        raise Refused(refusal.code, f"{refusal}; add --force to run it again all the same") from None
+    say(f"{refusal}\nrun it again all the same? [y/N]")
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def signal(words: list[str]) -> int:

@@ -29,6 +29,17 @@ def _collect_signals() -> list[int]:
     return received
 
 
+def _note_likely_slips(spec: dict[str, Any]) -> None:
+    program, tasks = os.path.basename(spec["programs"][0]["argv"][0]), spec["programs"][0]["tasks"]
+    if tasks > 1 and "batch" not in spec and program.partition(".")[0] in ("mpiexec", "mpirun"):
+        say(f"each of the {tasks:,} tasks starts its own {program}; an MPI program needs no launcher here")
+    for folder in {
+        os.path.dirname(spec[name]) for name in ("output", "error") if name in spec and "attached" not in spec
+    }:
+        if folder and "%" not in folder and not os.path.isdir(os.path.join(spec["cwd"], folder)):
+            say(f"the folder {folder} does not exist here; unless its node has it by then, the job will fail")
+
+
 def run(words: list[str]) -> int:
     description = "Run a job. Its output streams back, and its exit code becomes this command's."
     flags, command, options = JobParser("run", description, [LABEL, PTY, OVERLAP]).parse(words)
@@ -47,6 +58,7 @@ def run(words: list[str]) -> int:
 
         streams = {"stdin": True, "terminal": window()}
     request = submission(command, options, Origin(chosen), attached=True, **streams)
+    _note_likely_slips(request["spec"])
     with contextlib.closing(new_session(chosen, say)) as session:
         signals = _collect_signals()
         session.connect()
@@ -82,6 +94,7 @@ def _refuse_batch_script(path: str) -> None:
 
 
 def queue(request: dict[str, Any], chosen: settings.Settings, waits: bool, prefix: str = "") -> int:
+    _note_likely_slips(request["spec"])
     with contextlib.closing(new_session(chosen, say)) as session:
         job = session.call(request)["job"]
         print(f"{prefix}{job}", flush=True)

@@ -27,6 +27,8 @@ def local(words: list[str]) -> int:
     parser.add_argument("--cpus", type=count(MAX_CPUS), metavar="N", help="on each node (default: the machine's)")
     parser.add_argument("--memory", type=checked(node_memory), metavar="SIZE", help="the same for memory")
     parser.add_argument("--gpus", type=count(MAX_GPUS, 0), metavar="N", help="the same for GPUs")
+    if words[:1] == ["status"]:
+        parser.error("there is no `local status`; did you mean `cplane status`?")
     flags = parser.parse_args(words)
     if flags.action == "start":
         _start(flags)

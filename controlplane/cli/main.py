@@ -51,6 +51,10 @@ _KNOWN_ELSEWHERE = {
     "cancel": "scancel qdel kill",
     "show": "scontrol info",
 }
+_ACTIONS_OF = {
+    **dict.fromkeys(("simulate", "replay", "export"), "workload"),
+    **dict.fromkeys(("up", "down", "configure"), "topo"),
+}
 
 
 def _overview() -> str:
@@ -63,6 +67,8 @@ def _overview() -> str:
 def _unknown(name: str) -> UsageError:
     from controlplane_schemas.spelling import did_you_mean
 
+    if name in _ACTIONS_OF:
+        return UsageError(f"there is no command {name!r}; did you mean {_ACTIONS_OF[name]} {name}?")
     ours = next((command for command, others in _KNOWN_ELSEWHERE.items() if name in others.split()), name)
     return UsageError(f"there is no command {name[:40]!r}; {did_you_mean(ours, COMMANDS) or 'see `cplane --help`'}")
 

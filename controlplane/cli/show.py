@@ -3,20 +3,23 @@
 import itertools
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from controlplane.cli.asking import client_for
 from controlplane.cli.jobs import elapsed, job_json
 from controlplane.cli.parsing import Parser
-from controlplane.cli.terminal import clock, duration, print_json, print_table, size, tally
-from controlplane.client.results import JobDetail, JobStep, Task
+from controlplane.cli.terminal import clock, duration, print_json, print_json_list, print_table, size, tally
+from controlplane.client.client import Client
+from controlplane.client.results import Failure, JobDetail, JobStep, Task
 from controlplane_agents.steps.hostlists import nodelist
 from controlplane_schemas.names import job_label, printable
+from controlplane_schemas.units import parse_job_id
 
 _AS_GIVEN = {
     "cwd": "folder",
     "array": "array",
+    "line": "line",
     "output": "output",
     "error": "error",
     "job_class": "class",
@@ -27,6 +30,7 @@ _AS_GIVEN = {
     "gpus_per_node": "GPUs a node",
     "gpus_per_task": "GPUs a task",
 }
+_FAILURES_SHOWN = 20
 _Facts = Iterator[tuple[str, object]]
 
 
@@ -89,19 +93,52 @@ def _step_row(step: JobStep) -> tuple[object, ...]:
     return step.step, step.state, code, step.ntasks, took, nodelist(step.nodes) or "-", command
 
 
+def _print_failures(failures: Iterable[Failure]) -> None:
+    rows = ((each.element, each.state, each.exit_code, each.line or "-", each.message) for each in failures)
+    print_table(("ELEMENT", "STATE", "EXIT", "LINE", "WHY"), rows)
+
+
+def _first_failures(client: Client, detail: JobDetail) -> list[Failure]:
+    """One more than are shown, if there are more."""
+    counts = detail.job.elements or {}
+    known = sum(count for state, count in counts.items() if state not in ("pending", "running", "completed"))
+    wanted = min(known, _FAILURES_SHOWN + 1) if detail.spec else 0
+    return list(itertools.islice(client.failures(detail.job.id), wanted))
+
+
+def _list_failures(client: Client, job: str, as_json: bool) -> int:
+    failures = client.failures(parse_job_id(job)[0])
+    if as_json:
+        print_json_list(
+            {"index": each.element, **dict(zip(each._fields[1:], each[1:], strict=True))} for each in failures
+        )
+    else:
+        _print_failures(failures)
+    return 0
+
+
 def show(words: list[str]) -> int:
     parser = Parser("show", "Say what a job is, what it waits for, or why it ended.")
     parser.add_argument("job", metavar="ID")
+    parser.add_argument("--failed", action="store_true", help="list every element of an array that did not complete")
     parser.add_json()
     flags = parser.parse_args(words)
     with client_for(flags) as client:
+        if flags.failed:
+            return _list_failures(client, flags.job, flags.json)
         detail = client.show(flags.job)
+        failures = [] if flags.json else _first_failures(client, detail)
     if flags.json:
         rest = {name: value for name, value in detail._asdict().items() if name != "job"}
         lists = {name: [each._asdict() for each in rest[name]] for name in ("tasks", "steps")}
         print_json({**job_json(detail.job), **rest, **lists})
         return 0
     print_table((), _facts(detail))
+    if failures:
+        print()
+        _print_failures(sorted(failures[:_FAILURES_SHOWN]))
+    if failures[_FAILURES_SHOWN:]:
+        print(f"`cplane show {detail.job.id} --failed` lists them all")
     if detail.steps:
         print()
         print_table(("STEP", "STATE", "EXIT", "TASKS", "TIME", "NODES", "COMMAND"), map(_step_row, detail.steps))

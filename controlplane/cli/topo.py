@@ -1,11 +1,13 @@
 """`topo`."""
 
 import argparse
+import contextlib
+import os
 import re
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from controlplane.cli import progress
@@ -14,13 +16,24 @@ from controlplane.cli.logs import print_output
 from controlplane.cli.parsing import Parser, checked, choose_action
 from controlplane.cli.terminal import print_json, print_json_list, print_table, say, tally
 from controlplane.client.client import Client
-from controlplane.client.topologies import OperationFailed, Topologies, TopologyInfo, TopologyState, UpdatePlan
+from controlplane.client.topologies import (
+    OperationFailed,
+    Topologies,
+    Topology,
+    TopologyInfo,
+    TopologyState,
+    UpdatePlan,
+)
+from controlplane.errors import Refused, Unreachable
 from controlplane_schemas.limits import MAX_SECONDS
 from controlplane_schemas.names import printable
-from controlplane_schemas.states import EXITING, IDLE, READY, RUNNING
+from controlplane_schemas.spelling import did_you_mean
+from controlplane_schemas.states import ERROR, EXITING, IDLE, READY, RUNNING
 from controlplane_schemas.units import parse_assignment, parse_time
 
 _PATHS_SHOWN = 10
+_KEYS_CHECKED = 10
+_STATE_SECONDS = 2.0
 _GOALS = {"up": IDLE, "configure": READY, "start": RUNNING, "stop": READY, "reset": IDLE, "down": EXITING}
 _ACTIONS = {
     "check": ("FILE", "var draw", "validate and expand a file, without starting anything"),
@@ -86,7 +99,9 @@ def _check(flags: argparse.Namespace) -> int:
     from controlplane.topology.drawing import draw
 
     name, members, notes = Topologies.check(flags.file, flags.variables)
-    for note in notes:
+    programs = dict.fromkeys(member["argv"][0] for member in members if member["argv"])
+    missing = [each for each in programs if ("/" in each or each.endswith(".py")) and not os.path.exists(each)]
+    for note in [*notes, *([f"not found on this machine: {_some(missing)}"] if missing else ())]:
         say(note)
     cpus, links = sum(member["cpus"] for member in members), {each["link"] for m in members for each in m["sockets"]}
     if flags.json:
@@ -155,9 +170,13 @@ def _drive(client: Client, action: str, flags: argparse.Namespace) -> int:
         if flags.json:
             print_json(_state_json(failure.state))
         say(f"{failure}\nthe topology is still up; see `cplane topo state` and `cplane topo logs`")
+        if failure.state.state == ERROR and action != "restart":
+            say(f"`cplane topo restart {topology.name}` starts the devices that have failed anew")
         return 1
     for link, count in state.undelivered.items():
         say(f"{count:,} messages on {link} were sent and not received")
+    if action == "down" and state.state == ERROR:
+        say(f"{topology.name} is down; the devices in ERROR had failed")
     if state.remark:
         say(state.remark)
     print_json(_state_json(state)) if flags.json else print(_summary(state))
@@ -195,8 +214,21 @@ def _get(client: Client, flags: argparse.Namespace) -> int:
 
 def _set(client: Client, flags: argparse.Namespace) -> int:
     changes = {name: value for text in flags.kv for name, value in parse_assignment(text).items()}
-    client.topologies[flags.name].set(changes, flags.select)
+    topology = client.topologies[flags.name]
+    notes = list(_notes_on_new_keys(topology, list(changes), flags.select))
+    topology.set(changes, flags.select)
+    for note in notes:
+        say(note)
     return 0
+
+
+def _notes_on_new_keys(topology: Topology, keys: list[str], select: str | None) -> Iterator[str]:
+    """A device may well read a property that it was never given, so a new key is no error."""
+    with contextlib.suppress(Refused):
+        new = [key for key in keys[:_KEYS_CHECKED] if not topology.get(key, select)]
+        known = {key for own in topology.get(None, select).values() for key in own} if new else set()
+        for key in new:
+            yield f"no device had the property {key} until now; {did_you_mean(key, known)}".rstrip("; ")
 
 
 def _logs(client: Client, flags: argparse.Namespace) -> int:
@@ -206,18 +238,36 @@ def _logs(client: Client, flags: argparse.Namespace) -> int:
     )
 
 
+def _states_of(listed: list[TopologyInfo], broker: str | None) -> dict[str, str]:
+    """Those that this user may see, if a controller answers."""
+    states = {}
+    with contextlib.suppress(Unreachable), onlooker_for(broker, _STATE_SECONDS) as client:
+        for info in listed:
+            with contextlib.suppress(Refused):
+                states[info.name] = client.topologies[info.name].state().state
+    return states
+
+
 def _list(client: Client, flags: argparse.Namespace) -> int:
     if flags.json:
         print_json_list(map(_info_json, client.topologies))
         return 0
-    rows = []
-    for info in client.topologies:
+    rows, listed = [], list(client.topologies)
+    states = _states_of(listed, flags.broker)
+    for info in listed:
         last = info.last_command
         ending = last and {True: "", False: ", failed", None: ", under way"}[last.ok]
         rows.append(
-            (info.name, info.job, info.owner, info.tasks, f"{last.command} by {last.user}{ending}" if last else "-")
+            (
+                info.name,
+                states.get(info.name, "-"),
+                info.job,
+                info.owner,
+                info.tasks,
+                f"{last.command} by {last.user}{ending}" if last else "-",
+            )
         )
-    print_table(("NAME", "JOB", "OWNER", "DEVICES", "LAST COMMAND"), rows)
+    print_table(("NAME", "STATE", "JOB", "OWNER", "DEVICES", "LAST COMMAND"), rows)
     return 0
 
 

@@ -15,7 +15,7 @@ from controlplane.cli.parsing import Parser, checked, choose_action, count
 from controlplane.cli.policy_flags import parse_classes
 from controlplane.cli.progress import counting
 from controlplane.cli.terminal import print_json, print_json_list, say, tally
-from controlplane.cli.workload_report import dropped_lines, print_summaries, say_seldom
+from controlplane.cli.workload_report import dropped_lines, print_summaries, print_what_happened, say_seldom
 from controlplane.client.client import Client
 from controlplane.scheduling.scheduler import BACKFILL_DEPTH, POLICIES
 from controlplane.workloads.additions import add_to_replay
@@ -131,7 +131,12 @@ def _simulate(parser: Parser, words: list[str]) -> int:
     _add_run_flags(parser)
     add = parser.add_argument
     add("--policy", **_several(one_of(*POLICIES, "all")), metavar="LIST", help=f"of {', '.join(POLICIES)}; or all")
-    add("--nodes", **_several(whole_number(MAX_NODES)), metavar="LIST", help="default: the platform's, or the files'")
+    add(
+        "--nodes",
+        **_several(whole_number(MAX_NODES)),
+        metavar="LIST",
+        help="CPUs, for an export (default: the platform's, or the files')",
+    )
     add("--class", action="append", default=[], dest="classes", metavar="CLASS", help="as for `cplane serve`")
     depth_help = f"waiting jobs that a pass looks at ({BACKFILL_DEPTH}, as on a cluster; 0: all)"
     add("--backfill-depth", type=count(MAX_NODES, 0), default=BACKFILL_DEPTH, metavar="N", help=depth_help)
@@ -153,6 +158,8 @@ def _simulate(parser: Parser, words: list[str]) -> int:
                 seen = f"{results.longest_queue:,} jobs waited at once, and backfill looked at {depth:,}"
                 say(f"under {results.policy}, {seen}; --backfill-depth 0 looks at all")
     _show(summaries, flags.json)
+    if not flags.json:
+        print_what_happened(workloads.recorded_waits)
     return 0
 
 

@@ -45,6 +45,13 @@ def print_summaries(summaries: list[Summary]) -> None:
         print(dropped_lines(summaries[0].dropped))
 
 
+def print_what_happened(waits: list[float]) -> None:
+    """For an export: what a simulation is to be compared with."""
+    if waits:
+        mean, longest = _RATIO(sum(waits) / len(waits)), _RATIO(max(waits))
+        print(f"On the real cluster the mean wait was {mean} s, and the longest {longest} s. A node here is one CPU.")
+
+
 def say_seldom() -> Callable[[str], None]:
     """A replay has many requests open, and each of them notices the same outage."""
     quiet_until: dict[str, float] = {}

@@ -16,6 +16,7 @@ from controlplane.client.follower import Follower
 from controlplane.client.results import (
     ClusterEvent,
     Completed,
+    Failure,
     Job,
     JobDetail,
     JobStep,
@@ -32,7 +33,7 @@ from controlplane.client.spec import Command, JobOptions, Origin, StrPath, check
 from controlplane.client.waiting import wait_for
 from controlplane.errors import ControlPlaneError, Refused, UsageError
 from controlplane_agents.runtime.lines import Lines
-from controlplane_schemas.units import parse_job_id, parse_nodelist, parse_signal, parse_time
+from controlplane_schemas.units import parse_job_id, parse_nodelist, parse_signal, parse_size, parse_time
 
 if TYPE_CHECKING:
     from controlplane.client.topologies import Topologies
@@ -148,6 +149,8 @@ class Client:
 
     def run(self, command: Command, *, input: bytes | None = None, **options: Unpack[JobOptions]) -> Completed:
         """Run a job to its end, and collect its output. A job that fails is a result, not an error."""
+        if isinstance(input, str):
+            raise UsageError("the input must be bytes; encode the text")
         session, unsent = self.session, memoryview(input or b"")
         request = submission(command, options, Origin(self.settings), attached=True, stdin=input is not None)
         job_id = session.call(request)["job"]
@@ -194,6 +197,8 @@ class Client:
         if unknown := only.keys() - JobFilter.__optional_keys__:
             raise TypeError(f"unexpected filter {min(unknown)!r}")
         wanted = _given(**only)
+        if "states" in wanted:
+            wanted["states"] = wanted["states"].split(",") if isinstance(wanted["states"], str) else [*wanted["states"]]
         past = set(wanted.get("states", ())) - {"pending", "running"} or wanted.keys() & {"since", "until"}
         request = {"type": "job.list", "ended": all or bool(past), "own": own, **wanted}
         for page in self.session.pages({**request, "limit": _FIRST_PAGE}, request):
@@ -211,7 +216,15 @@ class Client:
         ]
         reply.update(job=build(Job, reply["job"]), tasks=sorted(tasks, key=lambda task: task[:2]))
         reply["steps"] = [build(JobStep, view) for view in reply["steps"]]
+        if "line" in reply:
+            reply["spec"]["line"] = reply["line"]
         return JobDetail._make(reply[name] for name in JobDetail._fields)
+
+    def failures(self, job: int) -> Iterator[Failure]:
+        """The elements of an array that did not complete, in the order in which they were given out."""
+        request = {"type": "job.failures", "job": job}
+        for page in self.session.pages(request, request):
+            yield from (build(Failure, view) for view in page["failures"])
 
     def cancel(self, job: JobId, signal: int | str = "TERM") -> None:
         """Returns once the cancel is durable. `wait` tells when the tasks are gone."""
@@ -227,12 +240,26 @@ class Client:
     def release(self, job: int) -> None:
         self.session.call({"type": "job.release", "job": job})
 
-    def rerun(self, job: JobId, failed: bool = False, force: bool = False) -> int:
+    def rerun(
+        self,
+        job: JobId,
+        failed: bool = False,
+        force: bool = False,
+        *,
+        time: float | str | None = None,
+        mem: int | str | None = None,
+    ) -> int:
         """Submit an ended job again, or with `failed` only what did not complete. Returns the new job's id.
 
         While a lost task of it may still be running, it is refused with the code `may_be_alive`, unless `force`.
         """
-        return int(self.session.call({"type": "job.rerun", **target(job), "failed": failed, "force": force})["job"])
+        limits = _given(
+            time_limit=parse_time(time) if isinstance(time, str) else time,
+            memory_per_node=parse_size(mem) if isinstance(mem, str) else mem,
+        )
+        return int(
+            self.session.call({"type": "job.rerun", **target(job), "failed": failed, "force": force, **limits})["job"]
+        )
 
     def nodes(self) -> list[Node]:
         return [build(Node, view) for view in self.session.call({"type": "node.list"})["nodes"]]

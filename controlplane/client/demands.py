@@ -62,6 +62,8 @@ def line_fields(source: str | os.PathLike[str] | Iterable[str], array: str | Non
     lines = read_lines(source) if isinstance(source, str | os.PathLike) else list(source)
     if not lines:
         raise UsageError("there are no lines to run the job for")
+    if wrong := [line for line in lines if not isinstance(line, str)]:
+        raise UsageError(f"each line must be text, and not {wrong[0]!r:.40}")
     return {"lines": lines, "array": array if array and array[0] != "%" else f"1-{len(lines)}{array or ''}"}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from controlplane.client.results import Job, Output, build
 from controlplane.client.session import FOREVER, Call, Session
-from controlplane.errors import ControlPlaneError, Refused
+from controlplane.errors import ControlPlaneError, Refused, Unreachable
 from controlplane_schemas.frames import STDOUT, split_frames
 from controlplane_schemas.limits import MAX_CHUNK_BYTES
 
@@ -19,6 +19,10 @@ _LOST_NODE_SECONDS = 1.0
 _LAST_READ_SECONDS = 0.25
 _PATIENCE_AFTER_END = 10
 """Times the usual patience: a node that holds the rest of the output may be restarting."""
+_REMOVED = (
+    "the node is no longer in the cluster, and its output can be read once it is back; "
+    "in an embedded cluster, `cplane local start` with the earlier --nodes brings it back"
+)
 
 
 class _Reader:
@@ -62,6 +66,7 @@ class Follower:
         self._unread: dict[int | None, list[_Reader]] = {}
         """Both kinds, by element, oldest attempt first."""
         self._silent_nodes: set[str] = set()
+        self._removed_nodes: set[str] = set()
         self._locating: Call | None = session.start(
             {"type": "output.locate", **self._target}, FOREVER if attached else None, outlasts_alarm=follow
         )
@@ -106,6 +111,7 @@ class Follower:
     def _take_location(self, located: dict[str, Any]) -> None:
         self.job, self.files = build(Job, located["job"]), located["files"]
         self._open = {spool["allocation"] for spool in located["spools"] if spool["state"] != "ended"}
+        self._removed_nodes.update(located.get("removed", ()))
         for spool in located["spools"]:
             if spool["state"] != "queued":
                 self._take_spool(spool)
@@ -185,6 +191,9 @@ class Follower:
                 return True
         if (reader.end is not None and reader.offset >= reader.end) or reader.node in self._silent_nodes:
             return True
+        if reader.node in self._removed_nodes:
+            self._note_gap(reader, Unreachable(_REMOVED))
+            return True
         if reader.call and has_room and not reader.call.request["limit"]:
             self._hang_up(reader)
         # An empty read tells the node that the attached client is slow, but still there.
@@ -238,6 +247,8 @@ class Follower:
         if isinstance(error, Refused) and error.code == "stopped":
             raise error
         if not isinstance(error, Refused):
+            if reader.node in self._silent_nodes:
+                return
             self._silent_nodes.add(reader.node)
         error.args = (f"the output on node {reader.node} is incomplete: {error}",)
         if reader.ended and reader.end is None:

@@ -60,7 +60,7 @@ class JobStep(NamedTuple):
 class JobDetail(NamedTuple):
     job: Job
     spec: dict[str, Any] | None
-    """What was asked for, without the environment. Only the owner and admins see it."""
+    """What was asked for, without the environment; for an element also its `line`. Only the owner and admins see it."""
     tasks: list[Task]
     expected_start: float | None
     """For a pending job, where the time limits of those before it allow an estimate."""
@@ -71,6 +71,18 @@ class JobDetail(NamedTuple):
     stderr_tail: str
     steps: list[JobStep]
     """Like `tasks`, it leaves out the earlier ones of very many."""
+
+
+class Failure(NamedTuple):
+    """An element of an array that did not complete."""
+
+    element: int
+    state: Literal["failed", "cancelled", "timeout", "lost"]
+    exit_code: int
+    reason: str
+    message: str
+    line: str | None
+    """Its own, if the job was submitted with `each_line`."""
 
 
 class Output(NamedTuple):
@@ -148,7 +160,7 @@ class ClusterEvent(NamedTuple):
         return cls(notice.pop("seq"), notice.pop("time"), notice.pop("type"), notice)
 
 
-_Result = TypeVar("_Result", Job, JobStep, Node, Reservation, Status)
+_Result = TypeVar("_Result", Failure, Job, JobStep, Node, Reservation, Status)
 
 
 @cache

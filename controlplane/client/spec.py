@@ -15,6 +15,7 @@ Command = Sequence[StrPath]
 _ENVELOPE_BYTES = 1024
 _DEMANDS = ("mem", "gpus", "constraint", "dependency", "each_line")
 """How the options begin that `demands` reads. A command without any does not load it."""
+_ALSO_CALLED = {"cpus": "cpus_per_task", "cwd": "chdir", "memory": "mem", "timeout": "time"}
 _NOT_PASSED_ON = ("CPLANE_BROKER", "CPLANE_SETTINGS")
 
 
@@ -50,7 +51,7 @@ class JobOptions(TypedDict, total=False):
     """Added to this process's environment."""
     output: StrPath | None
     error: StrPath | None
-    array: str | range | None
+    array: str | Iterable[int] | None
     each_line: StrPath | Iterable[str] | None
     """A file, or the lines themselves."""
     dependency: str | None
@@ -124,11 +125,17 @@ def _argv(command: Command) -> list[str]:
         raise UsageError(f"each word of the command must be text: {error}") from None
 
 
-def _array(array: str | range | None) -> str | None:
-    if not isinstance(array, range):
+def _array(array: str | Iterable[int] | None) -> str | None:
+    if array is None or isinstance(array, str):
         return array
+    if not isinstance(array, range):
+        if not isinstance(array, Iterable):
+            raise UsageError(f'the array must be indexes, such as range({array!r:.20}), [1, 5] or "1-10"')
+        array = ",".join(map(str, array))
     if not array:
         raise UsageError("the array is empty")
+    if isinstance(array, str):
+        return array
     return f"{min(array[0], array[-1])}-{max(array[0], array[-1])}:{abs(array.step)}"
 
 
@@ -146,7 +153,14 @@ def check_size(value: object, what: str, besides: int = 0) -> int:
 
 def check_options(options: JobOptions) -> None:
     if unknown := options.keys() - JobOptions.__optional_keys__:
-        raise TypeError(f"unexpected job option {min(unknown)!r}")
+        from controlplane_schemas.spelling import did_you_mean
+
+        name = min(unknown)
+        guess = did_you_mean(_ALSO_CALLED.get(name, name), JobOptions.__optional_keys__)
+        raise TypeError(f"unexpected job option {name!r}; {guess}".rstrip("; "))
+    for name, value in (options.get("env") or {}).items():
+        if not isinstance(value, str):
+            raise UsageError(f"the value of {name} in env must be text, and not {value!r:.40}")
 
 
 def submission(command: Command, options: JobOptions, origin: Origin, **extra: Any) -> dict[str, Any]:
@@ -174,7 +188,7 @@ def submission(command: Command, options: JobOptions, origin: Origin, **extra: A
         "distribution": options.get("distribution"),
         "routing": options.get("routing") or origin.routing,
         "time_limit": (parse_time(time) if isinstance(time, str) else time) or None,
-        "array": _array(options.get("array")),
+        "array": (array := _array(options.get("array"))),
         "output": None if output is None else os.fspath(output),
         "error": None if error is None else os.fspath(error),
         "keep_going": options.get("keep_going") or None,
@@ -189,7 +203,7 @@ def submission(command: Command, options: JobOptions, origin: Origin, **extra: A
 
         optional.update(demands.resource_fields(options))
         if (lines := options.get("each_line")) is not None:
-            optional.update(demands.line_fields(lines, _array(options.get("array"))))
+            optional.update(demands.line_fields(lines, array))
     added = dict(options.get("env") or {})
     spec = {
         "programs": [{"argv": _argv(command), "tasks": ntasks}, *others],

@@ -131,7 +131,8 @@ def _read(file: StrPath, variables: Mapping[str, str] | None) -> tuple[Any, Chec
     try:
         return definition, Checked(definition["name"], expand(definition), notes)
     except UsageError as error:
-        raise UsageError(f"{os.fspath(file)}: {error}") from None
+        place = f"{os.fspath(file)}:"
+        raise UsageError(str(error) if str(error).startswith(place) else f"{place} {error}") from None
 
 
 def _design(session: Session, file: StrPath, variables: Mapping[str, str] | None) -> tuple[dict[str, Any], Checked]:

@@ -132,7 +132,10 @@ def _check_shape(state: State, spec: JobSpec) -> None:
     if shape.nodes and shape.tasks_per_node and shape.nodes * shape.tasks_per_node < shape.tasks:
         raise Refusal("invalid", f"{shape.tasks} tasks do not fit {shape.nodes} nodes at {shape.tasks_per_node} a node")
     if why := state.scheduler.why_never(shape):
-        raise Refusal("too_wide", why)
+        may_pretend = state.policy.overcommit and (shape.nodes or 0) > len(state.nodes)
+        raise Refusal(
+            "too_wide", why + f"; `cplane local start --nodes {shape.nodes}` pretends to have them" * may_pretend
+        )
 
 
 def admit(state: State, user: str, spec: JobSpec, environment: dict[str, str], indexes: Indexes) -> Job:

@@ -67,6 +67,12 @@ def rerun(state: State, user: str, command: Rerun) -> int:
     spec, indexes = stored["spec"].copy(), parse_array(stored["spec"].get("array"))
     for attached_only in ("dependencies", "attached", "stdin", "terminal"):
         spec.pop(attached_only, None)  # type: ignore[misc]
+    if "time_limit" in command:
+        spec["time_limit"] = command["time_limit"]
+    if "memory_per_node" in command:
+        spec["memory_per_node"], spec["memory_per_task"] = command["memory_per_node"], 0
+    if not spec.get("time_limit"):
+        spec.pop("time_limit", None)
     if index is not None:
         element_position(row, indexes, index)
         indexes, spec["array"] = parse_array(str(index)), str(index)

@@ -14,7 +14,18 @@ from controlplane.manager.targets import check_access, element_position, known_j
 from controlplane.manager.topologies import lost_nodes
 from controlplane.store.rows import AllocationRow, Change, JobRow
 from controlplane.store.sqlite import Store
-from controlplane_schemas.events.jobs import JobDetail, JobPage, JobStatus, JobView, ListJobs, Show, Target, Wait
+from controlplane_schemas.events.jobs import (
+    FailurePage,
+    JobDetail,
+    JobPage,
+    JobStatus,
+    JobView,
+    ListFailures,
+    ListJobs,
+    Show,
+    Target,
+    Wait,
+)
 from controlplane_schemas.events.output import Locate, Located
 from controlplane_schemas.events.system import (
     AskStatus,
@@ -28,12 +39,14 @@ from controlplane_schemas.events.system import (
     Status,
 )
 from controlplane_schemas.events.topologies import GetTopology, ListTopologies, TopologyFound, TopologyList
+from controlplane_schemas.spelling import did_you_mean
 from controlplane_schemas.timing import HOLD_SECONDS
 from controlplane_schemas.trust import may_act_on
 from controlplane_schemas.wire import Event, error_reply
 
 _PAGE_ROWS = 1000
 _PAGE_BYTES = 2_000_000
+_SCANNED_ELEMENTS = 4000
 _SHOWN_TASKS = 50_000
 """Tasks in all of the steps that `show` lists, if each is as wide as the job."""
 _ANY_NOTICE = -1
@@ -71,6 +84,7 @@ class Queries:
             "job.wait": self._wait,
             "job.show": self._show,
             "job.list": self._list_jobs,
+            "job.failures": self._list_failures,
             "output.locate": self._locate,
             "node.list": self._list_nodes,
             "reservation.list": self._list_reservations,
@@ -149,8 +163,8 @@ class Queries:
         culprit = culprit if trusted and culprit and culprit["cause"]["state"] != "completed" else None
         usage: Any = row if index is None else attempts[-1] if attempts else {}
         competes = live and live.wanted and view["state"] == "pending"
-        spec.pop("lines", None)
-        return {
+        lines = spec.pop("lines", None)
+        detail: JobDetail = {
             "type": "reply.detail",
             "to": request["id"],
             "job": view,
@@ -164,6 +178,27 @@ class Queries:
             "peak_mib": usage.get("peak_mib"),
             "cause": culprit["cause"] if culprit else None,
             "stderr_tail": culprit.get("stderr_tail", "") if culprit else "",
+        }
+        if trusted and lines and index is not None:
+            detail["line"] = lines[index - 1]
+        return detail
+
+    def _list_failures(self, user: str, request: ListFailures, _: bool) -> FailurePage:
+        row = known_job(self._state, request["job"])
+        check_access(self._state, user, row)
+        if not row["is_array"]:
+            raise Refusal("invalid", f"job {row['id']} is not an array; see `cplane show {row['id']}`")
+        failed, after = self._store.failed_allocations(row["id"], request.get("after", 0), _SCANNED_ELEMENTS)
+        lines = self._store.spec(row["id"])["spec"].get("lines") if failed else None
+        found = (views.failure_view(each, lines) for each in failed)
+        page = _page(found, lambda each: 200 + 2 * len(each["message"] + (each["line"] or "")))
+        after = failed[len(page) - 1]["id"] if len(page) < len(failed) else after
+        return {
+            "type": "reply.failures",
+            "to": request["id"],
+            "failures": page,
+            "after": after or 0,
+            "more": bool(after),
         }
 
     def _list_jobs(self, user: str, request: ListJobs, _: bool) -> JobPage:
@@ -202,6 +237,7 @@ class Queries:
             "revision": row["revision"],
             "files": [path for path in (spec.get("output"), spec.get("error")) if path],
             "spools": spools,
+            "removed": sorted({node for each in spools for node in each["ends"]} - self._state.nodes.keys()),
             "after": page[-1]["id"] if page else after,
             "more": len(new) == _PAGE_ROWS or len(page) < len(new),
         }
@@ -222,7 +258,12 @@ class Queries:
     def _topology(self, user: str, request: GetTopology, _: bool) -> TopologyFound:
         state, record = self._state, self._store.topology(request["name"])
         if record is None:
-            raise Refusal("unknown_topology", f"there is no topology {request['name']}; see `cplane topo list`")
+            guess = did_you_mean(
+                request["name"].partition(".")[0], (job.row["name"] for job in state.topologies.values())
+            )
+            raise Refusal(
+                "unknown_topology", f"there is no topology {request['name']}; {guess or 'see `cplane topo list`'}"
+            )
         check_access(state, user, known_job(state, record["job"]))
         job = state.jobs.get(record["job"])
         return {

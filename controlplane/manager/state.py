@@ -60,6 +60,8 @@ class State:
         """The time in office, and the clock then."""
         self.disk_trouble: str | None = None
         self.jobs: dict[int, Job] = {}
+        self.topologies: dict[int, Job] = {}
+        """Those of the jobs that are."""
         self.jobs_by_owner: Counter[str] = Counter()
         self.nodes: dict[str, Node] = {}
         self.slots: dict[int, Slot] = {}
@@ -88,6 +90,8 @@ class State:
         for allocation_row in self.history.live_allocations():
             self._recover_allocation(allocation_row)
         for job in self.jobs.values():
+            if job.row.get("is_topology"):
+                self.topologies[job.id] = job
             if "not_before" in job.row:
                 heapq.heappush(self.sleepers, (job.row["not_before"], job.id))
             if "cool_off" in job.row:
@@ -177,6 +181,7 @@ class State:
 
     def drop_job(self, job: Job) -> None:
         del self.jobs[job.id]
+        self.topologies.pop(job.id, None)
         self.jobs_by_owner[job.row["owner"]] -= 1
         self.scheduler.remove(job.id)
         self._environment_users[job.environment] -= 1

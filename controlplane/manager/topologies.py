@@ -113,7 +113,7 @@ def create(state: State, user: str, command: Create) -> int:
     layout, cpus = _lay_out(command["design"], state.scheduler.free_cpus(), empty)
     spec["umask"], spec["job_class"] = command["umask"], _CLASS
     job = admission.admit(state, user, spec, command["env"], PLAIN)
-    job.row["is_topology"] = True
+    job.row["is_topology"], state.topologies[job.id] = True, job
     slot_id = state.ledger.counters["launch"] + 1
     holding = state.scheduler.hold(job.request, _shares(layout, cpus, sorted(cpus)), state.ledger.now)
     slot = state.add_slot(slot_id, holding, {})

@@ -5,7 +5,7 @@ from controlplane.manager.state import State
 from controlplane.scheduling.scheduler import Wait
 from controlplane.store.rows import AllocationRow, JobRow, StoredStep
 from controlplane_schemas.events.fields import Cause, JobState
-from controlplane_schemas.events.jobs import JobView, StepView, TaskGroup
+from controlplane_schemas.events.jobs import FailureView, JobView, StepView, TaskGroup
 from controlplane_schemas.events.output import Spools
 from controlplane_schemas.names import job_label
 from controlplane_schemas.ranks import rank_map
@@ -90,7 +90,15 @@ def _why_pending(state: State, job: Job, index: int | None) -> Wait:
         return Wait("back_off", f"the service has ended {len(row['ends'])} times lately, and restarts in {left:.0f} s")
     if not job.wanted:
         return Wait("array_limit", f"the array runs at most {job.indexes.cap} elements at once")
-    return state.scheduler.explain(job.request)
+    wait = state.scheduler.explain(job.request)
+    holders = (each.row["name"] for each in state.topologies.values() if _holds_cpus(each))
+    if wait.reason == "resources" and (holder := next(holders, None)):
+        return wait._replace(message=f"{wait.message}; the topology {holder} holds CPUs for as long as it is up")
+    return wait
+
+
+def _holds_cpus(job: Job) -> bool:
+    return any(share.cpus for allocation in job.allocations.values() for share in allocation.slot.placement)
 
 
 def _explain(
@@ -115,7 +123,19 @@ def _explain(
         return Wait("queued", f"it is queued on {allocation['shares'][0][0]}, behind a short task")
     if awaited := sorted({node for step in live.live_steps for nodes in step.awaited.values() for node in nodes}):
         return Wait("fence", f"some ranks are waiting in a fence for those on {', '.join(awaited)}")
-    return Wait("running", "")
+    return Wait("running", "a topology; see `cplane topo state`" if live.is_topology else "")
+
+
+def failure_view(allocation: AllocationRow, lines: list[str] | None) -> FailureView:
+    index, cause = allocation["index"], allocation["cause"]
+    return {
+        "index": index,
+        "state": cause["state"],
+        "exit_code": cause["exit_code"],
+        "reason": cause["reason"],
+        "message": cause["message"],
+        "line": lines[index - 1] if lines else None,
+    }
 
 
 def task_groups(steps: list[StoredStep], distribution: str) -> list[TaskGroup]:

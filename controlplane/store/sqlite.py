@@ -284,6 +284,14 @@ class Store:
         clause = f"allocations WHERE {_JOB} = ? AND allocation > ? ORDER BY allocation LIMIT ?"
         return self._rows(clause, job, after, limit)
 
+    def failed_allocations(self, job: int, after: int, scanned: int) -> tuple[list[AllocationRow], int | None]:
+        """Those without a later attempt, among the next that are `scanned`, and the id to go on after."""
+        failed = "json_extract(row, '$.cause.state') != 'completed' AND json_extract(row, '$.is_retried') IS NOT 1"
+        query = f"""SELECT allocation, CASE WHEN NOT {_LIVE} AND {failed} THEN row END FROM allocations
+            WHERE {_JOB} = ? AND allocation > ? ORDER BY allocation LIMIT ?"""
+        found = self._db.execute(query, (job, after, scanned)).fetchall()
+        return _decoded(row for _, row in found if row), found[-1][0] if len(found) == scanned else None
+
     def attempts(self, job: int, index: int) -> list[AllocationRow]:
         clause = f"allocations WHERE {_JOB} = ? AND json_extract(row, '$.index') = ? ORDER BY allocation"
         return self._rows(clause, job, index)

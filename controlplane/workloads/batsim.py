@@ -46,6 +46,8 @@ def read(content: object, source: str, folder: str, workload: str, faults: Fault
         if job.id and position_of.setdefault(job.id, at) != at:
             fields.refuse(f"the id {quoted(job.id)} is that of jobs[{position_of[job.id]}] too")
         document.jobs.append(job)
+        if document.policy and fields.has("recorded_start"):
+            document.recorded_waits.append(fields.number("recorded_start", -MAX_TIME, MAX_TIME) - job.submit)
     document.jobs.sort(key=attrgetter("submit", "id"))
     return document
 

@@ -50,6 +50,8 @@ class Workloads:
         """The most that any file gives as its machine's size."""
         self.policy: str | None = None
         """That of the cluster, if a file is an export."""
+        self.recorded_waits: list[float] = []
+        """How long the jobs of exports really waited."""
         self.dropped: Counter[str] = Counter()
         """SWF lines, by the reason."""
 
@@ -62,6 +64,7 @@ class Workloads:
     def copy(self) -> "Workloads":
         copy = Workloads()
         copy.nodes, copy.policy, copy.dropped = self.nodes, self.policy, self.dropped.copy()
+        copy.recorded_waits = self.recorded_waits.copy()
         for name, each in self.by_name.items():
             copy.by_name[name] = Workload(name, dict(each.jobs), dict(each.profiles), dict(each.needs))
         return copy
@@ -88,6 +91,7 @@ class Workloads:
         self.nodes = max(self.nodes, document.nodes)
         self.policy = self.policy or document.policy
         if new.jobs or not workload.jobs:
+            self.recorded_waits += document.recorded_waits
             self.dropped += document.dropped
 
 

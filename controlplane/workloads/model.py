@@ -112,5 +112,7 @@ class Document:
     nodes: int = 0
     policy: str | None = None
     """That of the cluster from which it was exported."""
+    recorded_waits: list[float] = field(default_factory=list)
+    """How long its jobs really waited there."""
     dropped: Counter[str] = field(default_factory=Counter)
     """Lines, by the reason."""

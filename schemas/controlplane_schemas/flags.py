@@ -109,6 +109,8 @@ class FlagReader(ABC):
     def take_flag(self, rest: list[str], given: Given) -> None:
         """From the end of `rest`."""
         word = rest.pop()
+        if word == "-np":
+            self.fail("write -n for -np")
         is_long = word.startswith("--")
         name, has_value, value = word.partition("=") if is_long else (word[:2], word[2:], word[2:])
         flag = self._by_name.get(name) or self._find(name)

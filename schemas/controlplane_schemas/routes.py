@@ -70,7 +70,7 @@ _GROUPS = {
     Route(COMMANDS, ("user",), lambda _: MANAGER_KEY): """
         job.submit job.submit_many job.cancel job.signal job.wait job.show job.list output.locate
         node.list node.remove cluster.status events.read topology.create topology.get topology.list
-        job.hold job.release job.rerun node.drain node.resume log.level
+        job.failures job.hold job.release job.rerun node.drain node.resume log.level
         reservation.create reservation.delete reservation.list store.read workload.add workload.poll history.read""",
     Route(COMMANDS, ("manager",), lambda _: MANAGER_KEY): "journal.progress",
     Route(COMMANDS, ("controller",), lambda _: MANAGER_KEY): """
@@ -84,7 +84,7 @@ _GROUPS = {
     Route(REPLIES, ("manager",), None): """
         reply.accepted reply.submitted reply.job reply.detail reply.jobs reply.located reply.nodes reply.status
         reply.events reply.topology reply.topologies reply.reservations reply.log_level reply.progress
-        reply.store reply.added reply.addition reply.history""",
+        reply.failures reply.store reply.added reply.addition reply.history""",
     Route(REPLIES, ("node",), None): """
         reply.output reply.written device.status device.state_change device.done device.counts device.properties""",
     Route(REPLIES, ("manager", "node", "controller"), None): "reply.error",

@@ -116,6 +116,8 @@ class SubChannel:
                 _send(self.socket, data, _DONT_WAIT | _MORE if more else _DONT_WAIT)
             except BaseException as error:
                 self.sent -= 1
+                if isinstance(data, str):
+                    raise TypeError("a message must be bytes; encode the text") from None
                 if not isinstance(error, zmq.Again):
                     raise
                 gate.wait((self.socket,), True, None)

@@ -106,6 +106,8 @@ class Proxy:
             self._processes.launch(self.member)
         elif self.state == EXITING:
             self._let_go()
+        elif self._pending == LAUNCH and self.member["kind"] == "python" and " with code 0" in how:
+            self.fail(f"{how}, before it called serve()")
         else:
             self.fail(how)
 

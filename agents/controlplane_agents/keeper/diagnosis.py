@@ -50,6 +50,7 @@ def diagnose(error: OSError, attempt: Attempt) -> StartError:
     if path is None:
         here = "/" not in program and os.path.isfile(os.path.join(folder, program))
         where = f"not found on PATH{f'; write ./{program}' if here else ''}" if places != [""] else "no such file"
+        where += "; if it has arguments, they belong outside the quotes" * (" " in program)
         return StartError("not_found", NOT_FOUND, f"cannot run {program}: {where}")
     return StartError("cannot_execute", CANNOT_EXECUTE, f"cannot run {program}: {_why_not(error, path)}")
 

@@ -171,6 +171,9 @@ class Rerun(Command, Target):
     """Only what did not complete."""
     force: NotRequired[bool]
     """Even if a lost task may still be alive."""
+    time_limit: NotRequired[Seconds]
+    memory_per_node: NotRequired[Mebibytes]
+    """Each takes the place of what the job had, and 0 means no limit."""
 
 
 class Accepted(Reply):
@@ -205,6 +208,14 @@ class Wait(Request, Target):
 
 class Show(Request, Target):
     type: Literal["job.show"]
+
+
+class ListFailures(Request):
+    """The elements of an array whose last attempt did not complete. Only its owner and admins may ask."""
+
+    type: Literal["job.failures"]
+    job: Natural
+    after: NotRequired[Natural]
 
 
 class ListJobs(Request):
@@ -289,6 +300,26 @@ class JobDetail(Reply):
     cause: Cause | None
     """The first, of the latest attempt that has one."""
     stderr_tail: str
+    line: NotRequired[str]
+    """The element's, in a job that has `lines`."""
+
+
+class FailureView(TypedDict):
+    index: int
+    state: JobState
+    exit_code: int
+    reason: str
+    message: str
+    line: str | None
+
+
+class FailurePage(Reply):
+    """A page looks at a bounded part of the array, so it may be empty."""
+
+    type: Literal["reply.failures"]
+    failures: list[FailureView]
+    after: int
+    more: bool
 
 
 class JobPage(Reply):

@@ -34,6 +34,8 @@ class Located(Reply):
     files: list[str]
     """The job's own output files, if it named any."""
     spools: list[Spools]
+    removed: NotRequired[list[str]]
+    """Those of their nodes that are no longer in the cluster."""
     after: int
     more: bool
 
