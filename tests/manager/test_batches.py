@@ -19,6 +19,12 @@ def test_each_job_of_a_batch_is_judged_alone_and_may_have_its_own_environment(cl
     assert environments(node) == [{"A": "shared"}, {"A": "own"}, {"A": "shared"}]
 
 
+def test_a_long_refusal_does_not_cost_the_ids_of_the_others(cluster):
+    cluster.add_node("n1", 8)
+    reply = cluster.command("job.submit_many", specs=[job_spec(), job_spec(constraint=["x" * 20_000])])
+    assert (reply["jobs"], reply["refusal"]["code"]) == ([1, None], "too_wide")
+
+
 def test_a_bad_shared_environment_refuses_the_whole_batch(cluster):
     assert cluster.command("job.submit_many", specs=[job_spec()], env={"A": "\0"})["code"] == "invalid"
     assert not cluster.core.state.jobs

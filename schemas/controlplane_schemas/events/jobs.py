@@ -19,7 +19,6 @@ from controlplane_schemas.events.fields import (
     Reply,
     Request,
     Seconds,
-    Sentence,
     SignalNumber,
     TaskCount,
     Token,
@@ -141,7 +140,7 @@ class Submit(Command):
 
 
 class SubmitMany(Command):
-    """Each job is accepted or refused as if it came alone."""
+    """If the command as a whole is valid, each job is accepted or refused by itself."""
 
     type: Literal["job.submit_many"]
     specs: Annotated[list[JobSpec], Length(1, limits.MAX_JOBS_A_COMMAND)]
@@ -185,7 +184,7 @@ class Accepted(Reply):
 
 class Objection(TypedDict):
     code: Token
-    message: Sentence
+    message: str
 
 
 class Submitted(Reply):
