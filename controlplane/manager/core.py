@@ -140,4 +140,6 @@ class ManagerCore:
         dependencies.pass_on_endings(self.state)
         dispatch.dispatch(self.state)
         calls.start_waiting(self.state)
-        return self.state.ledger.close(first=self.state.orders.close())
+        orders = self.state.orders.close()
+        self.state.let_go_of_vacated()
+        return self.state.ledger.close(first=orders)

@@ -261,6 +261,7 @@ def _vacate(state: State, allocation: Allocation) -> None:
         job.count("running", -1)
     slot.chain.remove(allocation)
     slot.stalled = False
+    state.vacated.append(allocation)
     state.changed_slots[slot.id] = slot
 
 

@@ -66,6 +66,8 @@ class State:
         self.nodes: dict[str, Node] = {}
         self.slots: dict[int, Slot] = {}
         self.changed_slots: dict[int, Slot] = {}
+        self.vacated: list[Allocation] = []
+        """Those that have left their slots in this batch."""
         self.roomier: dict[int, Allocation] = {}
         """The allocations in which a call that waits may fit now."""
         self._environments: dict[str, dict[str, str]] = {}
@@ -192,6 +194,13 @@ class State:
         allocation = job.allocations[row["index"]] = Allocation(row, job, slot)
         slot.chain.append(allocation)
         return allocation
+
+    def let_go_of_vacated(self) -> None:
+        """Each forms a cycle with its steps, which would keep its whole job until the next full collection."""
+        while self.vacated:
+            allocation = self.vacated.pop()
+            allocation.steps.clear()
+            allocation.calls.clear()
 
     def add_step(self, launch: int, row: StepRow, allocation: Allocation, open_parts: dict[str, int]) -> Step:
         step = Step(launch, row, allocation, open_parts)

@@ -1,11 +1,14 @@
 """Jobs, arrays, sessions and queries."""
 
+import gc
 import random
 import signal
 from collections import Counter
 
 import pytest
 
+from controlplane.manager.model import Job
+from controlplane_agents.runtime.heap import collector_paused
 from controlplane_schemas import causes
 from controlplane_schemas.timing import HOLD_SECONDS
 from support.manager import (
@@ -517,3 +520,10 @@ def test_through_any_mishaps_every_element_ends_once_and_all_cpus_come_back(clus
     assert not starts
     assert sorted(notice["job"] for notice in cluster.notices if notice["type"] == "job.ended") == list(storm.sizes)
     assert [notice["seq"] for notice in cluster.notices] == list(range(1, len(cluster.notices) + 1))
+
+
+def test_a_job_that_has_ended_leaves_memory_without_the_collector(cluster, n1):
+    with collector_paused():
+        cluster.submit(array="1-5", name="leaves memory")
+        cluster.finish_all()
+        assert not [each for each in gc.get_objects() if type(each) is Job and each.row["name"] == "leaves memory"]

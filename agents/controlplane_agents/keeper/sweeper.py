@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import signal
 from collections.abc import Callable
@@ -82,7 +83,7 @@ class Sweeper:
         self._next_record = None
         with contextlib.suppress(OSError):
             with open(f"{_SESSIONS_FILE}.new", "w") as file:
-                file.write(" ".join(str(pid) for pids in self._sessions.values() for pid in pids))
+                file.write(" ".join(map(str, itertools.chain.from_iterable(self._sessions.values()))))
             os.replace(f"{_SESSIONS_FILE}.new", _SESSIONS_FILE)
 
     def marker(self, launch: int) -> str:
