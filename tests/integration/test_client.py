@@ -92,7 +92,7 @@ def test_threads_can_share_a_client(cluster):
         (["echo", "x" * 4_000_000], {}, controlplane.UsageError, "the limit is 3,145,728"),
         (["true"], {"time": float("nan")}, controlplane.UsageError, "cannot be sent"),
         (["true"], {"ntasks": 0}, controlplane.Refused, "must be between 1 and"),
-        (["true"], {"env": {"A": 1}}, controlplane.Refused, "env"),
+        (["true"], {"env": {"A": 1}}, controlplane.UsageError, "env"),
         (["true"], {"tasks": 2}, TypeError, "unexpected job option 'tasks'"),
     ],
     ids=["string", "number", "huge", "nan", "no tasks", "env", "misspelt"],

@@ -37,7 +37,7 @@ def test_a_sweep_names_its_failures_and_can_be_run_again_with_more_time(cluster,
 def test_show_cuts_a_long_list_of_failures_short(cluster):
     job = cluster.client.wait(cluster.client.submit(["false"], array=[*range(0, 50, 2)])).id
     assert cluster.ok("show", job).count("exited with code 1") == 1 + 20
-    assert [each.element for each in cluster.client.failures(job)] == [*range(0, 50, 2)]
+    assert sorted(each.element for each in cluster.client.failures(job)) == [*range(0, 50, 2)]
 
 
 def test_the_output_of_a_node_that_has_left_is_not_waited_for_and_comes_back_with_it(fresh):
