@@ -15,7 +15,7 @@ from controlplane.cli.terminal import duration, is_capable, print_json, print_js
 from controlplane.cli.waiting import wait_with_progress
 from controlplane.client.client import Client, target
 from controlplane.client.connecting import as_onlooker
-from controlplane.client.results import Job
+from controlplane.client.results import Failure, Job
 from controlplane.errors import Refused
 from controlplane_schemas.units import one_of, parse_moment, parse_signal, parse_size, parse_time
 
@@ -26,7 +26,7 @@ _FAILURES_SHOWN = 20
 _state = one_of(*get_args(get_type_hints(Job)["state"]))
 
 
-def job_json(job: Job) -> dict[str, Any]:
+def job_json(job: Job | Failure) -> dict[str, Any]:
     return {"index" if name == "element" else name: value for name, value in job._asdict().items()}
 
 

@@ -29,13 +29,14 @@ def _collect_signals() -> list[int]:
     return received
 
 
-def _note_likely_slips(spec: dict[str, Any]) -> None:
+def _note_needless_launcher(spec: dict[str, Any]) -> None:
     program, tasks = os.path.basename(spec["programs"][0]["argv"][0]), spec["programs"][0]["tasks"]
     if tasks > 1 and "batch" not in spec and program.partition(".")[0] in ("mpiexec", "mpirun"):
         say(f"each of the {tasks:,} tasks starts its own {program}; an MPI program needs no launcher here")
-    for folder in {
-        os.path.dirname(spec[name]) for name in ("output", "error") if name in spec and "attached" not in spec
-    }:
+
+
+def _note_missing_folders(spec: dict[str, Any]) -> None:
+    for folder in {os.path.dirname(spec[name]) for name in ("output", "error") if name in spec}:
         if folder and "%" not in folder and not os.path.isdir(os.path.join(spec["cwd"], folder)):
             say(f"the folder {folder} does not exist here; unless its node has it by then, the job will fail")
 
@@ -58,7 +59,7 @@ def run(words: list[str]) -> int:
 
         streams = {"stdin": True, "terminal": window()}
     request = submission(command, options, Origin(chosen), attached=True, **streams)
-    _note_likely_slips(request["spec"])
+    _note_needless_launcher(request["spec"])
     with contextlib.closing(new_session(chosen, say)) as session:
         signals = _collect_signals()
         session.connect()
@@ -94,7 +95,8 @@ def _refuse_batch_script(path: str) -> None:
 
 
 def queue(request: dict[str, Any], chosen: settings.Settings, waits: bool, prefix: str = "") -> int:
-    _note_likely_slips(request["spec"])
+    _note_needless_launcher(request["spec"])
+    _note_missing_folders(request["spec"])
     with contextlib.closing(new_session(chosen, say)) as session:
         job = session.call(request)["job"]
         print(f"{prefix}{job}", flush=True)

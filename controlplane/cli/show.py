@@ -109,9 +109,7 @@ def _first_failures(client: Client, detail: JobDetail) -> list[Failure]:
 def _list_failures(client: Client, job: str, as_json: bool) -> int:
     failures = client.failures(parse_job_id(job)[0])
     if as_json:
-        print_json_list(
-            {"index": each.element, **dict(zip(each._fields[1:], each[1:], strict=True))} for each in failures
-        )
+        print_json_list(map(job_json, failures))
     else:
         _print_failures(failures)
     return 0

@@ -128,15 +128,13 @@ def _argv(command: Command) -> list[str]:
 def _array(array: str | Iterable[int] | None) -> str | None:
     if array is None or isinstance(array, str):
         return array
-    if not isinstance(array, range):
-        if not isinstance(array, Iterable):
-            raise UsageError(f'the array must be indexes, such as range({array!r:.20}), [1, 5] or "1-10"')
-        array = ",".join(map(str, array))
-    if not array:
-        raise UsageError("the array is empty")
-    if isinstance(array, str):
-        return array
-    return f"{min(array[0], array[-1])}-{max(array[0], array[-1])}:{abs(array.step)}"
+    if not isinstance(array, Iterable):
+        raise UsageError(f'the array must be indexes, such as range({array!r:.20}), [1, 5] or "1-10"')
+    if isinstance(array, range) and array:
+        return f"{min(array[0], array[-1])}-{max(array[0], array[-1])}:{abs(array.step)}"
+    if listed := ",".join(map(str, array)):
+        return listed
+    raise UsageError("the array is empty")
 
 
 def check_size(value: object, what: str, besides: int = 0) -> int:

@@ -41,7 +41,7 @@ def take_calls(state: State, node: Node, parent: Step, calls: list[Call]) -> Non
 def _take_in(state: State, node: Node, parent: Step, number: int, request: StepRequest) -> Step:
     allocation, spec = parent.allocation, request["spec"]
     if allocation.is_topology:
-        raise Refusal("invalid", "a device cannot start a step; add to its topology instead")
+        raise Refusal("invalid", causes.NO_STEPS_IN_A_DEVICE)
     if "cause" in allocation.row:
         raise Refusal("ended", "the job is ending, so no step can start")
     if len(allocation.steps) >= limits.MAX_STEPS:

@@ -12,6 +12,7 @@ TIME_LIMIT = 124
 CLUSTER_FAULT = 125
 CANNOT_EXECUTE = 126
 NOT_FOUND = 127
+NO_STEPS_IN_A_DEVICE = "a device cannot start a step; add to its topology instead"
 _LONGEST_MESSAGE = 8000
 
 

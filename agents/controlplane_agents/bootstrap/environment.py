@@ -26,7 +26,7 @@ def without_identity(submitted: dict[str, str]) -> dict[str, str]:
 
 
 def on_one_machine(places: list[Place]) -> bool:
-    return len(places) == 1 or all(place["machine"] == places[0]["machine"] for place in places)
+    return all(place["machine"] == places[0]["machine"] for place in places)
 
 
 def for_step(layout: Layout, attempt: int, places: list[Place]) -> dict[str, str]:

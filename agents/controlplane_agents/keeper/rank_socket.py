@@ -9,9 +9,10 @@ from controlplane_agents.bootstrap.mail import MAX_UNREAD_BYTES
 from controlplane_agents.bootstrap.native import NativeSession
 from controlplane_agents.bootstrap.step import Bootstrap
 from controlplane_agents.devices.proxy import Proxy
-from controlplane_agents.keeper.task_link import NO_STEPS_IN_A_DEVICE, NOT_ITS_JOB, TaskLink
+from controlplane_agents.keeper.task_link import NOT_ITS_JOB, TaskLink
 from controlplane_agents.runtime.sockets import rank_address
 from controlplane_schemas import wire
+from controlplane_schemas.causes import NO_STEPS_IN_A_DEVICE
 
 
 class Directory(Protocol):

@@ -6,7 +6,6 @@ from controlplane_agents.runtime.link import Link
 from controlplane_agents.runtime.sockets import has_own_user, peer_pid
 
 NOT_ITS_JOB = "this process is not a task of the job that it names; a step starts only in its own job"
-NO_STEPS_IN_A_DEVICE = "a device cannot start a step; add to its topology instead"
 
 
 class TaskLink(Link):

@@ -10,13 +10,14 @@ from typing import Protocol
 
 from controlplane_agents.keeper import ulimits
 from controlplane_agents.keeper.part import Part
-from controlplane_agents.keeper.task_link import NO_STEPS_IN_A_DEVICE, NOT_ITS_JOB, TaskLink
+from controlplane_agents.keeper.task_link import NOT_ITS_JOB, TaskLink
 from controlplane_agents.runtime.link import Link
 from controlplane_agents.steps import caller
 from controlplane_agents.steps.commands import plan_for
 from controlplane_agents.steps.console import Console
 from controlplane_agents.steps.invocation import Handover, Invocation, Text
 from controlplane_schemas import limits, wire
+from controlplane_schemas.causes import NO_STEPS_IN_A_DEVICE
 from controlplane_schemas.errors import UsageError
 from controlplane_schemas.events.jobs import Window
 from controlplane_schemas.events.keeper import KeeperRequest
